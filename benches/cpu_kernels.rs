@@ -70,7 +70,7 @@ fn main() -> Result<()> {
     }
     if chosen("experts") {
         println!("route, 1 row: {:.1} µs", 1e6 * bench.route()?);
-        for (rows, present) in [(1, 0), (1, 1), (1, 3), (1, 8), (8, 8), (512, 8)] {
+        for (rows, present) in [(1, 0), (1, 1), (1, 3), (1, 8), (8, 8), (512, 1), (512, 2), (512, 4), (512, 8)] {
             let (seconds, bytes) = bench.experts(rows, present)?;
             println!("experts, {rows} rows of {present}: {:.1} µs, {:.1} GB/s", 1e6 * seconds, bytes / seconds / 1e9);
         }

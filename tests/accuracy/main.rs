@@ -12,6 +12,8 @@ mod generated;
 mod profiles;
 mod rig;
 mod rounding;
+mod routing;
 mod sequences;
+mod shared_prefill;
 mod sparsity;
 mod vulkan;

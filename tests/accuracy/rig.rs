@@ -33,6 +33,15 @@ pub fn on(target: &str) -> Way {
     Way { target: target.to_owned(), options }
 }
 
+/// Compiles for a target file with this text.
+pub fn described(text: &str) -> Way {
+    let name = format!("{}/{}.toml", env!("CARGO_TARGET_TMPDIR"), &blake3::hash(text.as_bytes()).to_hex()[..8]);
+    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    std::fs::write(&file, text).unwrap();
+    file.persist(&name).unwrap();
+    on(&name)
+}
+
 impl Way {
     pub fn hot(mut self, fraction: f64) -> Self {
         self.options.hot_fraction = Some(fraction);

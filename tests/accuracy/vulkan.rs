@@ -9,17 +9,8 @@ use models::synthetic::Spec;
 use crate::experts::{EVICTING, hybrid};
 use crate::fixtures::{DENSE, MIXTURES};
 use crate::generated::{divisible, every_type, mixed, odd_shapes};
-use crate::rig::{EIGHT_BIT_BOUND, LONG, SHORT, Subject, Way, generate, on, simulated};
-use crate::{experts, fixtures, generated, profiles, sparsity};
-
-/// Compiles for a target file with this text.
-fn described(text: &str) -> Way {
-    let name = format!("{}/{}.toml", env!("CARGO_TARGET_TMPDIR"), &blake3::hash(text.as_bytes()).to_hex()[..8]);
-    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    std::fs::write(&file, text).unwrap();
-    file.persist(&name).unwrap();
-    on(&name)
-}
+use crate::rig::{EIGHT_BIT_BOUND, LONG, SHORT, Subject, Way, described, generate, on, simulated};
+use crate::{experts, fixtures, generated, profiles, shared_prefill, sparsity};
 
 /// lavapipe, with these lines in its table.
 fn lavapipe(lines: &str) -> Way {
@@ -109,6 +100,13 @@ fn weights_that_cannot_be_used_in_place_on_lavapipe() {
     let settings = [Settings { pin_limit: Some(0), ..software().remove(0) }];
     let mixture = Spec { experts: 6, experts_used: 2, ..small() };
     experts::check(&[small(), mixture], &[on("lavapipe").hot(0.4)], &settings, &[9, 1, 1, 1]);
+}
+
+#[test]
+#[ignore = "needs lavapipe"]
+fn the_cpu_shares_a_prefill_on_lavapipe() {
+    let settings = [software().remove(0), Settings { pin_limit: Some(0), ..software().remove(0) }];
+    shared_prefill::check(&[shared_prefill::slow_links("lavapipe", 1)], &settings, &[40, 1, 14]);
 }
 
 #[test]

@@ -1,10 +1,11 @@
 //! Lowers a mixture of experts.
 //!
 //! Each GPU routes for itself and answers for a run of the experts. While decoding, its hits run at once, its link
-//! fetches some misses into the cache, and the CPU computes the others. In prefill the cold experts that any row wants
-//! pass through the staging buffers, and the cache stays as it is.
+//! fetches some misses into the cache, and the CPU computes the others. Prefill shares the cold experts between
+//! the same two, and leaves the cache as it is.
 
 mod lookahead;
+mod prefill;
 
 use std::ops::Range;
 
@@ -13,14 +14,13 @@ use kernels_ir::layout::padded;
 use models::graph::{Block, Experts, Graph, TensorId};
 use templates::cpu::Cpu;
 use templates::gpu::Gpu;
-use templates::gpu::experts::{CacheState, Compute, Dispatch, Group, Mix, Share};
+use templates::gpu::experts::{CacheState, Compute, Dispatch, Mix, Share};
 use templates::ops::{self, Bank};
 
 use super::assembler::{Arg, Device, cover};
-use super::ffn::SLOTS;
 use super::{Pass, Sums};
 use crate::pack::{Item, Selection, count, joined};
-use crate::plan::{PIECE_BYTES, PREFILL_ROWS, Placement, Site};
+use crate::plan::{PREFILL_ROWS, Placement, Site};
 
 /// One layer's experts.
 struct Layer<'a> {
@@ -83,12 +83,13 @@ impl Pass<'_, '_> {
         let layer = Layer::new(self.graph, index, op);
         let shared = op.shared.iter().flat_map(|shared| [shared.gate, shared.ffn.gate, shared.ffn.up]);
         let readers: Vec<TensorId> = [op.router, op.bank.gate, op.bank.up].into_iter().chain(shared).collect();
-        let is_cached = placement.parts.iter().any(|part| matches!(part.site, Site::Cached(_)));
+        let is_cached = placement.caching().next().is_some();
+        let cpu_helps = if self.is_prefill() { self.plan.cpu_helps_prefill(self.graph, index) } else { is_cached };
         let mut computing = self.holders.clone();
-        computing.extend((is_cached && !self.is_prefill()).then_some(Device::Cpu));
+        computing.extend((cpu_helps && !self.is_prefill()).then_some(Device::Cpu));
         let mut forms = self.forms(&readers);
-        // The predictor reads f32, even where the router is quantised.
-        forms.float |= self.plan.lookahead.is_some();
+        // The predictor reads f32, even where the router is quantised. So does the CPU, which prefill hands its rows later.
+        forms.float |= self.plan.lookahead.is_some() || cpu_helps;
         self.norm_for(&computing, &block.norm, forms);
         if placement.gpus.is_empty() {
             return self.experts_on_cpu(&layer);
@@ -99,7 +100,7 @@ impl Pass<'_, '_> {
             .iter()
             .filter_map(|&gpu| self.experts_on_gpu(&layer, placement, gpu, gpu == shared_gpu, sums))
             .collect();
-        if !caches.is_empty() && !self.is_prefill() {
+        if cpu_helps {
             self.take_over(self.forms(&[op.bank.gate, op.bank.up]));
             for Cache { gpu, share, host, .. } in caches {
                 let bank = Bank { experts: share.count, ..layer.bank };
@@ -212,7 +213,7 @@ impl Pass<'_, '_> {
         match (resident, &cache) {
             (None, _) => {}
             (Some(resident), cache) if self.is_prefill() => {
-                self.prefill_experts(gpu, compute, share, choices, resident, cache.as_ref())
+                jobs = self.prefill_experts(layer, gpu, compute, choices, resident, cache.as_ref());
             }
             (Some(resident), None) => self.compute(gpu, compute, resident, ("jobs", choices)),
             (Some(_), Some(cache)) => {
@@ -294,46 +295,14 @@ impl Pass<'_, '_> {
         self.asm
             .steps
             .extend((link_share > 0.0).then(|| gather(gpu, both, cache.host, cache.slots, cache.expert_bytes, true)));
-        self.asm.copy_rows((Device::Gpu(gpu), "left"), (Device::Cpu, &format!("left_by_gpu{gpu}")), list_bytes);
+        self.hand_over_left(gpu, used);
         (link_share > 0.0).then_some(fetched)
     }
 
-    fn prefill_experts(
-        &mut self,
-        gpu: usize,
-        op: Compute,
-        share: Share,
-        choices: Arg<'_>,
-        resident: Slice,
-        cache: Option<&Cache>,
-    ) {
-        let (device, expert_bytes) = (Device::Gpu(gpu), op.bank.offsets()[2]);
-        let piece = (PIECE_BYTES as usize / expert_bytes).min((share.count - share.slots).div_ceil(SLOTS)).max(1);
-        let group = Group { rows: op.rows, used: op.bank.used, share, piece };
-        let mut args = ["members", "tasks", "fetches"].map(|name| (name, Arg::Scratch(name))).to_vec();
-        args.extend([("choices", choices)].into_iter().chain(cache.map(|cache| ("cache", Arg::Slice(cache.state)))));
-        self.asm.run_on_gpu(gpu, &group, Gpu::group, &args);
-
-        let staging = |pass: &mut Self, index: usize| {
-            pass.asm.scratch(device, &format!("staging{}", index % SLOTS), (piece * expert_bytes) as u64)
-        };
-        let fetch = |pass: &mut Self, index: usize| {
-            let Some(cache) = cache.filter(|_| index < group.pieces()) else { return };
-            let list = pass
-                .asm
-                .scratch(device, "fetches", 0)
-                .part((index * group.list_bytes()) as u64, group.list_bytes() as u64);
-            let to = staging(pass, index);
-            pass.asm.steps.push(gather(gpu, list, cache.host, to, expert_bytes, false));
-        };
-        (0..SLOTS).for_each(|index| fetch(self, index));
-        self.compute(gpu, op, resident, ("tasks", Arg::Scratch("tasks")));
-        for index in 0..group.pieces() {
-            let tasks = self.asm.scratch(device, "tasks", 0).part(group.tasks_offset(index) as u64, 8 * piece as u64);
-            let weights = staging(self, index);
-            self.compute(gpu, Compute { slots: piece, ..op }, weights, ("tasks", Arg::Slice(tasks)));
-            fetch(self, index + SLOTS);
-        }
+    /// Tells the CPU which of a GPU's choices are for it.
+    fn hand_over_left(&mut self, gpu: usize, used: usize) {
+        let list_bytes = (self.rows.capacity * used * 8) as u64;
+        self.asm.copy_rows((Device::Gpu(gpu), "left"), (Device::Cpu, &format!("left_by_gpu{gpu}")), list_bytes);
     }
 }
 

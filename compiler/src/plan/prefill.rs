@@ -1,8 +1,9 @@
-//! Estimates how long a chunk of prefill takes.
+//! Estimates how long a chunk of prefill takes, and whether the CPU should compute some of its experts.
 
-use models::graph::Graph;
+use models::graph::{Graph, Operation};
+use templates::gpu::experts::CpuCosts;
 
-use super::{PREFILL_ROWS, Plan, Site};
+use super::{Kind, PREFILL_ROWS, Placement, Plan, Site, Units};
 use crate::Card;
 use crate::pack::count;
 
@@ -19,34 +20,104 @@ fn products_per_second(card: &Card) -> f64 {
 
 /// CPUs that read faster also have more cores and wider vectors: about this many multiplications for each byte.
 const CPU_PRODUCTS_PER_BYTE: f64 = 10.0;
+/// Float weights take the CPU about this many times as long to multiply as coded ones.
+const FLOAT_SLOWDOWN: f64 = 4.0;
+/// What the CPU's figures for experts are multiplied by. If it is slower than they say the link waits for it, which
+/// costs more than giving it too little.
+const CPU_CAUTION: f64 = 1.1;
+/// Waking the CPU's threads, and starting the GPU again once they are done.
+const HAND_OFF_SECONDS: f64 = 100e-6;
+/// The share of a layer's time that the CPU must save. Less is within the error of the price.
+const LEAST_GAIN: f64 = 0.05;
+
+impl Placement {
+    /// The GPUs that have a cache of these experts.
+    pub fn caching(&self) -> impl Iterator<Item = usize> {
+        self.gpus.iter().copied().filter(|&gpu| self.parts.iter().any(|part| part.site == Site::Cached(gpu)))
+    }
+}
 
 impl Plan {
     pub fn prefill_tps(&self, graph: &Graph) -> f64 {
-        let (rows, waves) = (PREFILL_ROWS as f64, self.waves() as f64);
-        let (mut total, mut each) = (0.0, vec![0.0; self.cards.len()]);
-        for (units, placement) in self.stages(graph).take(graph.blocks.len()) {
-            let products = rows * units.products;
-            let cold = placement.parts.iter().filter(|part| !matches!(part.site, Site::Gpu(_)));
-            let cold = cold.map(|part| count(&part.units)).sum::<usize>() as f64;
-            let sharing = placement.gpus.len() as f64;
-            let mut crossing = waves * cold * units.weight_bytes / sharing;
-            if sharing > 1.0 {
-                crossing += sharing * rows * (4 * graph.width) as f64;
-            }
-            let on_gpu = |&gpu: &usize| {
-                // Cold parts are dealt evenly.
-                let share = (count(&placement.at(Site::Gpu(gpu))) as f64 + cold / sharing) / units.total as f64;
-                f64::max(
-                    products * share / products_per_second(&self.cards[gpu]),
-                    crossing / (self.cards[gpu].link_gbps * 1e9),
-                )
-            };
-            let on_cpu = products / (CPU_PRODUCTS_PER_BYTE * self.host.read_gbps * 1e9);
-            let seconds = placement.gpus.iter().map(on_gpu).reduce(f64::max).unwrap_or(on_cpu);
+        let (mut total, mut each, waves) = (0.0, vec![0.0; self.cards.len()], self.waves() as f64);
+        for (block, placement) in self.blocks.iter().enumerate() {
+            let seconds = self.prefill_seconds(graph, block, self.cpu_helps_prefill(graph, block));
             placement.gpus.iter().for_each(|&gpu| each[gpu] += seconds);
             total += seconds;
         }
         // The first wave passes through every card, and the others follow at the pace of the slowest.
-        rows / ((total + (waves - 1.0) * each.into_iter().fold(0.0, f64::max)) / waves)
+        PREFILL_ROWS as f64 / ((total + (waves - 1.0) * each.into_iter().fold(0.0, f64::max)) / waves)
     }
+
+    /// Whether the CPU takes some of a block's cold experts. A whole chunk decides, since shorter ones gain more.
+    pub fn cpu_helps_prefill(&self, graph: &Graph, block: usize) -> bool {
+        let seconds = |cpu_helps| self.prefill_seconds(graph, block, cpu_helps);
+        self.blocks[block].caching().next().is_some() && seconds(true) < (1.0 - LEAST_GAIN) * seconds(false)
+    }
+
+    /// What the CPU takes for one GPU's experts of a block. The GPUs share it equally.
+    pub fn cpu_costs(&self, graph: &Graph, block: usize, gpu: usize) -> CpuCosts {
+        let operation = &graph.blocks[block].operation;
+        let (Operation::Experts(op), units) = (operation, Units::of(graph, operation, self.kv)) else {
+            unreachable!("only experts are cached")
+        };
+        let links = || self.blocks[block].caching().map(|gpu| self.cards[gpu].link_gbps * 1e9);
+        // The links keep their speed, and the CPU has what they leave of the host's memory.
+        let reading = self.host.bytes_per_second().min(self.host.bus_gbps * 1e9 - links().sum::<f64>()).max(1.0);
+        let products = [op.bank.gate, op.bank.up, op.bank.down].map(|id| graph.tensor(id)).map(|tensor| {
+            (tensor.rows * tensor.cols / op.count) as f64 * if tensor.layout.is_coded() { 1.0 } else { FLOAT_SLOWDOWN }
+        });
+        let pair = products.iter().sum::<f64>() / self.cpu_products_per_second();
+        // Weights are unpacked as they are read and then meet each row, so only the first row hides behind the reading.
+        let expert = (units.weight_bytes / reading - pair).max(0.0);
+        // A row arrives, is read, and has its sum written.
+        let (link, row_bytes) = (self.cards[gpu].link_gbps * 1e9, (4 * graph.width) as f64);
+        let row = row_bytes / link + 2.0 * row_bytes / reading;
+        let scale = CPU_CAUTION * links().count() as f64 * link / units.weight_bytes;
+        let [expert, pair, row] = [expert, pair, row].map(|seconds| (scale * seconds) as f32);
+        CpuCosts { expert, pair, row }
+    }
+
+    fn cpu_products_per_second(&self) -> f64 {
+        CPU_PRODUCTS_PER_BYTE * self.host.read_gbps * 1e9
+    }
+
+    fn prefill_seconds(&self, graph: &Graph, block: usize, cpu_helps: bool) -> f64 {
+        let (units, placement) = (Units::of(graph, &graph.blocks[block].operation, self.kv), &self.blocks[block]);
+        let (products, sharing) = (PREFILL_ROWS as f64 * units.products, placement.gpus.len() as f64);
+        let cold = placement.parts.iter().filter(|part| !matches!(part.site, Site::Gpu(_)));
+        // Cold parts are dealt evenly.
+        let cold = cold.map(|part| count(&part.units)).sum::<usize>() as f64 / sharing;
+        let rows_bytes = (PREFILL_ROWS * 4 * graph.width) as f64;
+        let on_gpu = |&gpu: &usize| {
+            let (card, link) = (&self.cards[gpu], self.cards[gpu].link_gbps * 1e9);
+            let fetched = match units.kind {
+                Kind::Experts { used } => {
+                    let mean_rows = (PREFILL_ROWS * used) as f64 / units.total as f64;
+                    let costs = cpu_helps.then(|| self.cpu_costs(graph, block, gpu));
+                    fetched_experts(count(&placement.at(Site::Cached(gpu))), mean_rows, costs) as f64
+                }
+                Kind::Resident | Kind::Neurons => self.waves() as f64 * cold,
+            };
+            let crossing = fetched * units.weight_bytes + if sharing > 1.0 { sharing * rows_bytes } else { 0.0 };
+            let share = (count(&placement.at(Site::Gpu(gpu))) as f64 + cold) / units.total as f64;
+            let hand_off = if cpu_helps { 2.0 * rows_bytes / link + HAND_OFF_SECONDS } else { 0.0 };
+            f64::max(products * share / products_per_second(card), crossing / link) + hand_off
+        };
+        placement.gpus.iter().map(on_gpu).reduce(f64::max).unwrap_or(products / self.cpu_products_per_second())
+    }
+}
+
+/// How many of the cold experts cross the link for a chunk, by the rule of [`templates::gpu::experts::Group`].
+///
+/// Routing is skewed. The guess is that the experts' numbers of rows are distributed exponentially.
+fn fetched_experts(cold: usize, mean_rows: f64, cpu: Option<CpuCosts>) -> usize {
+    let rows = (0..cold).map(|rank| (-mean_rows * (1.0 - (rank as f64 + 0.5) / cold as f64).ln()).round() as f32);
+    let needed: Vec<f32> = rows.filter(|&rows| rows > 0.0).collect();
+    let Some(CpuCosts { expert, pair, row }) = cpu else { return needed.len() };
+    let closed = needed.iter().scan(row * PREFILL_ROWS as f32, |closed, rows| {
+        *closed += expert + pair * rows + 1.0;
+        Some(*closed)
+    });
+    closed.filter(|&closed| closed >= needed.len() as f32).count()
 }

@@ -53,6 +53,9 @@ pub const VOCABULARY: &str = "vocabulary";
 pub const EXPERT_COUNTERS: &str = "expert_counters.";
 /// Starts the names of probes of the same form, which count as fetched the experts that were swapped in early.
 pub const EXPERT_SWAPS: &str = "expert_swaps.";
+/// With a layer's number, a dot and a GPU's, names the probe of how the last prefill shared that GPU's cold experts, if
+/// the CPU may take any: those fetched and those left to the CPU, as `u32`.
+pub const EXPERT_SPLIT: &str = "expert_split.";
 /// With a layer's number, names the probe of its last step's choices: an expert and a weight for each, row by row.
 pub const EXPERT_CHOICES: &str = "expert_choices.";
 

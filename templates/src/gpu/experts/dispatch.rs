@@ -2,7 +2,8 @@
 
 use kernels_ir::{Bool, Builder, Int, Kernel, Pointer};
 
-use super::{Gpu, Share, pair_list, tally};
+use super::rank::{Keys, Running};
+use super::{Gpu, Share, pair_list};
 use crate::ops::{NO_EXPERT, Rows};
 use crate::step::StepTable;
 
@@ -11,7 +12,7 @@ use crate::step::StepTable;
 pub const DECAY: f32 = 0.98;
 pub(super) const NONE: usize = NO_EXPERT as usize;
 /// The low bits of a sort key hold the expert, which makes the keys distinct.
-const EXPERT_MASK: usize = 1023;
+pub(super) const EXPERT_MASK: usize = 1023;
 
 /// Reads `choices`, and updates `cache`, whose layout is [`CacheState`].
 ///
@@ -66,26 +67,24 @@ pub(super) struct Exchange<'k> {
 }
 
 impl<'k> Exchange<'k> {
-    /// `allowed` says how many of the misses may be fetched, which is at most `capacity`. No miss has the key 0.
+    /// `allowed` says how many of the misses may be fetched, which is at most `capacity`.
     pub fn new(
         k: &'k Builder,
-        [experts, capacity]: [usize; 2],
+        capacity: usize,
         slot: Int<'k>,
         (is_miss, miss_key): (Bool<'k>, Int<'k>),
         (is_spare, spare_key): (Bool<'k>, Int<'k>),
         allowed: impl FnOnce(Int<'k>) -> Int<'k>,
     ) -> Self {
-        let (expert, threads) = (k.thread(), k.shape().threads as usize);
-        let (miss_keys, spare_keys) = (k.shared(4 * threads), k.shared(4 * threads));
-        miss_keys.at(expert).set_ints([is_miss.select_int(miss_key, 0)]);
-        spare_keys.at(expert).set_ints([is_spare.select_int(spare_key, NONE)]);
+        let [misses, spares] = Running::counts(k, [is_miss, is_spare]);
+        let miss_keys = Keys::share(k, (is_miss, miss_key ^ NONE), misses);
+        let spare_keys = Keys::share(k, (is_spare, spare_key), spares);
         k.barrier();
-        let misses = tally(k, miss_keys, experts, |_, other| k.int(0).below(other));
-        let spares = tally(k, spare_keys, experts, |_, other| other.below(NONE));
+        let (misses, spares) = (misses.total, spares.total);
         let fetches = allowed(misses).min(spares);
-        let miss_rank = tally(k, miss_keys, experts, |_, other| miss_key.below(other));
+        let is_any = k.int(0).below(fetches);
+        let (miss_rank, spare_rank) = (miss_keys.rank(is_miss.and(is_any)), spare_keys.rank(is_spare.and(is_any)));
         let is_fetched = is_miss.and(miss_rank.below(fetches));
-        let spare_rank = tally(k, spare_keys, experts, |_, other| other.below(spare_key));
         let (is_evicted, freed) = (is_spare.and(spare_rank.below(fetches)), k.shared(4 * capacity));
         k.when(is_evicted, || freed.at(spare_rank).set_ints([slot]));
         k.barrier();
@@ -102,21 +101,18 @@ pub(super) fn dispatch(gpu: &Gpu, op: &Dispatch) -> Kernel {
     let (cache, choices) =
         (k.buffer("cache", 4 * CacheState::HEADER_WORDS + 8 * experts), pair_list(&k, "choices", op.rows, op.used));
     let (own, exists) = (cache.at(expert * 2 + CacheState::HEADER_WORDS), expert.below(experts));
-    let (slot, heat) = (k.variable(k.int(NONE).bits_to_float()), k.variable(0.0));
-    k.when(exists, || {
-        let [old_slot, old_heat] = own.floats();
-        slot.set(old_slot);
-        heat.set(old_heat);
-    });
+    // Everything is loaded at the start, so that the kernel waits for memory once.
+    let [slot, heat] = cache.at(expert.min(experts - 1) * 2 + CacheState::HEADER_WORDS).ints();
+    let [wanted, fetched, left, expert_bytes] = cache.ints();
     let chosen = (0..capacity).map(|pair| (choices + (pairs - 1).min(pair) * 8).int());
     let is_wanted = chosen.fold(k.int(0), |any, other| other.equals(expert + first).and(exists).select_int(1, any));
-    let (slot, heat) = (slot.get().to_bits(), heat.get().mul_add(DECAY, is_wanted.to_float()));
+    let (slot, heat) = (exists.select_int(slot, NONE), heat.bits_to_float().mul_add(DECAY, is_wanted.to_float()));
 
     // The hottest misses are fetched, in place of the coldest experts that this step does not want.
     let (is_miss, is_spare) = (slot.equals(NONE).and(is_wanted.equals(1)), slot.below(slots).and(is_wanted.equals(0)));
     let key = sort_key(heat.to_bits(), expert);
     let Exchange { misses, spares, fetches, miss_rank, is_fetched, is_evicted, freed } =
-        Exchange::new(&k, [experts, capacity], slot, (is_miss, key), (is_spare, key), |misses| {
+        Exchange::new(&k, capacity, slot, (is_miss, key), (is_spare, key), |misses| {
             (misses.to_float() * op.link_share).round()
         });
 
@@ -132,7 +128,6 @@ pub(super) fn dispatch(gpu: &Gpu, op: &Dispatch) -> Kernel {
         (list + miss_rank * 8 + 8).set_ints([expert, slot]);
     });
     k.when(expert.equals(0), || {
-        let [wanted, fetched, left, expert_bytes] = cache.ints();
         cache.set_ints([wanted + misses + slots - spares, fetched + fetches, left + misses - fetches, expert_bytes]);
         list.set_ints([fetches, k.int(0)]);
     });

@@ -1,13 +1,14 @@
-//! Groups a prefill's pairs by expert, and lists the cold experts that it needs.
+//! Groups a prefill's pairs by expert, and shares the cold experts that it needs between the link and the CPU.
 
-use kernels_ir::Kernel;
+use kernels_ir::{Bool, Builder, Int, Kernel, Pointer};
 
-use super::{CacheState, Gpu, Share, pair_list, tally};
+use super::dispatch::{EXPERT_MASK, NONE};
+use super::rank::{Keys, Running};
+use super::{CacheState, Gpu, Share, pair_list};
 use crate::ops::Rows;
 use crate::step::StepTable;
 
-/// Rows whose choices are loaded together, since the scan waits on their latency.
-const UNROLL: usize = 4;
+const THREADS: usize = 256;
 
 /// Reads `choices` and, unless the whole share is resident, `cache`. It changes no slot and no heat, so a long prompt
 /// leaves the cache as decoding had it.
@@ -15,13 +16,28 @@ const UNROLL: usize = 4;
 /// `members` gets a list of pairs for each expert of the share. A *task* is two words: an expert, and the length of
 /// its list. `tasks` gets one for each slot, and then, for each piece, one for each place in a staging buffer.
 /// `fetches` gets each piece's list for a gather.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Group {
     pub rows: Rows,
     pub used: usize,
     pub share: Share,
     /// The experts that a staging buffer holds.
     pub piece: usize,
+    /// With this, the CPU takes the cold experts that have the fewest rows, as many as it finishes no later than the link.
+    /// `left` gets their choices, numbered within the share, and `jobs` the others. `split` gets two words: how many
+    /// experts are fetched, and how many are left.
+    pub cpu: Option<CpuCosts>,
+}
+
+/// How long the CPU takes, where the link takes 1 for an expert.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CpuCosts {
+    /// For each expert that it takes.
+    pub expert: f32,
+    /// For each of such an expert's rows.
+    pub pair: f32,
+    /// For each row of the step, whatever it takes.
+    pub row: f32,
 }
 
 impl Group {
@@ -38,31 +54,51 @@ impl Group {
     pub fn list_bytes(&self) -> usize {
         (8 + 8 * self.piece).next_multiple_of(16)
     }
+
+    fn name(&self, stage: &str) -> String {
+        format!("group_{stage}_{}of{}_r{}", self.share.slots, self.share.count, self.rows.capacity)
+    }
+
+    /// A word for each expert of the share.
+    fn words<'k>(&self, k: &'k Builder, name: &str) -> Pointer<'k> {
+        k.buffer(name, 4 * self.share.count)
+    }
+}
+
+/// The link can start before the last of them.
+pub(super) fn kernels(gpu: &Gpu, op: &Group) -> Vec<Kernel> {
+    [members(gpu, op), tasks(gpu, op)].into_iter().chain(op.cpu.map(|_| divide_choices(gpu, op))).collect()
+}
+
+/// A workgroup takes an expert, and each of its threads looks at a few pairs.
+fn members(gpu: &Gpu, op: &Group) -> Kernel {
+    let (Share { first, count: experts, .. }, capacity) = (op.share, op.rows.capacity);
+    let k = gpu.kernel(format!("group_members_{experts}_r{capacity}"), [experts, 1, 1], THREADS);
+    let (expert, pairs) = (k.workgroup(0), StepTable::new(&k).count(op.rows) * op.used);
+    let look = |start: usize| {
+        let pair = k.thread() + start;
+        let chosen = (pair_list(&k, "choices", op.rows, op.used) + pair.min(pairs - 1) * 8).int();
+        (pair, chosen.equals(expert + first).and(pair.below(pairs)))
+    };
+    let seen: Vec<_> = (0..capacity * op.used).step_by(THREADS).map(look).collect();
+    let found = Running::sum(&k, seen.iter().fold(k.int(0), |sum, (_, is_own)| sum + is_own.select_int(1, 0)));
+    let (members, mut place) = (k.buffer("members", experts * capacity * 4).at(expert * capacity), found.before);
+    for (pair, is_own) in seen {
+        k.when(is_own, || members.at(place).set_ints([pair]));
+        place = place + is_own.select_int(1, 0);
+    }
+    k.when(k.thread().equals(0), || op.words(&k, "work_counts").at(expert).set_ints([found.total]));
+    k.finish()
 }
 
 /// One workgroup, with a thread for each expert.
-pub(super) fn group(gpu: &Gpu, op: &Group) -> Kernel {
-    let Share { first, count: experts, slots } = op.share;
+fn tasks(gpu: &Gpu, op: &Group) -> Kernel {
+    let Share { count: experts, slots, .. } = op.share;
     let threads = experts.next_multiple_of(gpu.subgroup);
-    let k = gpu.kernel(format!("group_{slots}of{experts}_r{}", op.rows.capacity), [1; 3], threads);
+    let k = gpu.kernel(op.name("tasks"), [1; 3], threads);
     let (expert, exists) = (k.thread(), k.thread().below(experts));
-    let members = k.buffer("members", experts * op.rows.capacity * 4).at(expert * op.rows.capacity);
-    let (choices, count) = (pair_list(&k, "choices", op.rows, op.used), k.variable(0.0));
-    let rows = StepTable::new(&k).count(op.rows);
-    k.repeat(0, rows, UNROLL, |start| {
-        let find = |next: usize| {
-            let row = (start + next).min(rows - 1);
-            let is_own = |choice: usize| (choices + (row * op.used + choice) * 8).int().equals(expert + first);
-            (start + next, (0..op.used).fold(k.int(op.used), |found, choice| is_own(choice).select_int(choice, found)))
-        };
-        for (row, choice) in (0..UNROLL).map(find).collect::<Vec<_>>() {
-            k.when(choice.below(op.used).and(row.below(rows)).and(exists), || {
-                members.at(count.get().round()).set_ints([row * op.used + choice]);
-                count.set(count.get() + 1.0);
-            });
-        }
-    });
-    let (count, tasks) = (count.get().round(), k.buffer("tasks", op.tasks_offset(op.pieces())));
+    let count = op.words(&k, "work_counts").at(expert.min(experts - 1)).int();
+    let tasks = k.buffer("tasks", op.tasks_offset(op.pieces()));
     if slots == experts {
         k.when(exists, || (tasks + expert * 8).set_ints([expert, count]));
         return k.finish();
@@ -71,19 +107,22 @@ pub(super) fn group(gpu: &Gpu, op: &Group) -> Kernel {
     let slot = cache.at(expert.min(experts - 1) * 2 + CacheState::HEADER_WORDS).int();
     k.when(exists.and(slot.below(slots)), || (tasks + slot * 8).set_ints([expert, count]));
 
-    let (is_needed, needs) =
-        (k.int(slots).below(slot.min(slots) + 1).and(k.int(0).below(count)), k.shared(4 * threads));
-    needs.at(expert).set_ints([is_needed.select_int(1, 0)]);
-    k.barrier();
-    let total = tally(&k, needs, experts, |_, need| need.equals(1));
-    // Without it, `ptxas` keeps every word of the first tally in a register for the second, and spills.
-    k.barrier();
-    let rank = tally(&k, needs, experts, |other, need| need.equals(1).and(k.int(other).below(expert)));
+    let mut is_fetched = exists.and(slot.equals(NONE)).and(k.int(0).below(count));
+    let mut fetches = Running::sum(&k, is_fetched.select_int(1, 0));
+    if let Some(costs) = op.cpu {
+        let needed = fetches;
+        let is_left = is_for_cpu(&k, op.rows, costs, (is_fetched, count), needed).select_int(1, 0);
+        is_fetched = is_fetched.and(is_left.equals(0));
+        fetches = Running::sum(&k, is_fetched.select_int(1, 0));
+        k.when(exists, || op.words(&k, "work_is_left").at(expert).set_ints([is_left]));
+        k.when(expert.equals(0), || k.buffer("split", 8).set_ints([fetches.total, needed.total - fetches.total]));
+    }
+    let Running { before: rank, total } = fetches;
     let task = |place| {
         tasks + op.tasks_offset(0) + place / op.piece * (op.tasks_offset(1) - op.tasks_offset(0)) + place % op.piece * 8
     };
     let list = |piece| k.buffer("fetches", op.pieces() * op.list_bytes()) + piece * op.list_bytes();
-    k.when(is_needed, || {
+    k.when(is_fetched, || {
         task(rank).set_ints([expert, count]);
         (list(rank / op.piece) + rank % op.piece * 8 + 8).set_ints([expert, rank % op.piece]);
     });
@@ -91,6 +130,39 @@ pub(super) fn group(gpu: &Gpu, op: &Group) -> Kernel {
     k.repeat(k.thread(), op.pieces(), threads, |piece| {
         let start = (piece * op.piece).min(total);
         list(piece).set_ints([(total - start).min(op.piece), k.int(0)]);
+    });
+    k.finish()
+}
+
+/// Whether the CPU finishes this thread's expert, and all with fewer rows, by the time that the link has carried the rest.
+fn is_for_cpu<'k>(
+    k: &'k Builder,
+    rows: Rows,
+    costs: CpuCosts,
+    (is_needed, count): (Bool<'k>, Int<'k>),
+    needed: Running<'k>,
+) -> Bool<'k> {
+    let key = count * (EXPERT_MASK + 1) + k.thread();
+    let keys = Keys::share(k, (is_needed, key), needed);
+    k.barrier();
+    // Each expert that it takes closes the gap from both ends.
+    let closes = |key: Int<'k>| (key / (EXPERT_MASK + 1)).to_float().mul_add(costs.pair, costs.expert + 1.0);
+    let closed = StepTable::new(k).count(rows).to_float().mul_add(costs.row, keys.sum_below(is_needed, closes));
+    is_needed.and((closed + closes(key)).below(needed.total.to_float()))
+}
+
+/// A thread takes a pair.
+fn divide_choices(gpu: &Gpu, op: &Group) -> Kernel {
+    let Share { first, count: experts, .. } = op.share;
+    let k = gpu.kernel(op.name("divide"), [(op.rows.capacity * op.used).div_ceil(THREADS), 1, 1], THREADS);
+    let pair = k.workgroup(0) * THREADS + k.thread();
+    k.when(pair.below(StepTable::new(&k).count(op.rows) * op.used), || {
+        let entry = |name: &str| pair_list(&k, name, op.rows, op.used) + pair * 8;
+        let [chosen, weight] = entry("choices").ints();
+        let local = chosen - first;
+        let is_left = local.below(experts).and(op.words(&k, "work_is_left").at(local.min(experts - 1)).int().equals(1));
+        entry("jobs").set_ints([is_left.select_int(NONE, chosen), weight]);
+        entry("left").set_ints([is_left.select_int(local, NONE), weight]);
     });
     k.finish()
 }

@@ -94,7 +94,7 @@ impl Gpu {
         let is_missing = exists.and(slot.equals(NONE)).and(k.float(0.5).below(sureness));
         let is_spare = exists.and(slot.below(slots)).and(sureness.below(0.5));
         let (missing, spare) = ((is_missing, sort_key(sureness.to_bits(), expert)), (is_spare, sort_key(heat, expert)));
-        let exchange = Exchange::new(&k, [experts, op.most], slot, missing, spare, |misses| misses.min(op.most));
+        let exchange = Exchange::new(&k, op.most, slot, missing, spare, |misses| misses.min(op.most));
 
         let list = k.buffer("fetches", 8 + 8 * op.most);
         k.when(exchange.is_evicted, || own.set_ints([k.int(NONE)]));

@@ -8,14 +8,15 @@ mod dispatch;
 mod group;
 mod lookahead;
 mod prefill;
+mod rank;
 mod route;
 
 use std::array::from_fn;
 
 pub use dispatch::{CacheState, DECAY, Dispatch};
-pub use group::Group;
+pub use group::{CpuCosts, Group};
 use kernels_ir::layout::padded;
-use kernels_ir::{Bool, Builder, Int, Kernel, Pointer};
+use kernels_ir::{Builder, Int, Kernel, Pointer};
 pub use lookahead::{Predict, SwapIn};
 
 use super::{Gpu, sigmoid};
@@ -62,12 +63,6 @@ fn pair_list<'k>(k: &'k Builder, name: &str, rows: Rows, used: usize) -> Pointer
     k.buffer(name, rows.capacity * used * 8)
 }
 
-/// How many of the `count` words in shared memory pass a test, which is also given the word's index.
-fn tally<'k>(k: &'k Builder, words: Pointer<'k>, count: usize, test: impl Fn(usize, Int<'k>) -> Bool<'k>) -> Int<'k> {
-    let words = (0..count).step_by(4).flat_map(|first| words.at(first).ints::<4>()).take(count);
-    words.enumerate().fold(k.int(0), |sum, (index, word)| sum + test(index, word).select_int(1, 0))
-}
-
 impl Compute {
     fn weights<'k>(&self, k: &'k Builder, slot: Int<'k>) -> Pointer<'k> {
         let expert_bytes = self.bank.offsets()[2];
@@ -99,7 +94,7 @@ impl Gpu {
     }
 
     pub fn group(&self, op: &Group) -> Vec<Kernel> {
-        vec![group::group(self, op)]
+        group::kernels(self, op)
     }
 
     pub fn experts(&self, op: &Compute) -> Vec<Kernel> {

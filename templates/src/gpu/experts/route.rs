@@ -1,16 +1,17 @@
 //! Chooses each row's experts.
 
-use kernels_ir::Kernel;
+use kernels_ir::{Builder, Float, Int, Kernel};
 
-use super::{Gpu, pair_list, tally};
-use crate::gpu::reduce::{sum, workgroup_sum};
+use super::rank::tally;
+use super::{Gpu, pair_list};
+use crate::gpu::reduce::{across, sum, workgroup_sum};
 use crate::ops::Route;
 use crate::step::StepTable;
 
 /// Stands in for a score that is infinite or NaN, so that the ranks stay distinct.
 const LOWEST: f32 = -1e30;
 
-/// A workgroup takes a row, and each thread finds one expert's rank by counting those that beat it.
+/// A workgroup takes a row, with a thread for each expert.
 pub(super) fn route(gpu: &Gpu, op: &Route) -> Kernel {
     let threads = op.experts.next_multiple_of(gpu.subgroup);
     let k = gpu.kernel(
@@ -18,30 +19,65 @@ pub(super) fn route(gpu: &Gpu, op: &Route) -> Kernel {
         [op.rows.capacity, 1, 1],
         threads,
     );
-    let (row, expert) = (k.workgroup(0), k.thread());
-    let (keys, best) = (k.shared(4 * threads), k.shared(4 * op.used));
+    let (row, exists, best) = (k.workgroup(0), k.thread().below(op.experts), k.shared(4 * op.used));
     k.when(row.below(StepTable::new(&k).count(op.rows)), || {
         let scores = k.buffer("scores", op.rows.capacity * op.scores_width * 4).at(row * op.scores_width);
-        let score = scores.at(expert.min(op.experts - 1)).float();
-        let score = score.abs().below(-LOWEST).select(score + 0.0, LOWEST);
-        // These integers are in the order of the scores.
-        let key = score.to_bits() ^ score.below(0.0).select_int(0xffff_ffff, 0x8000_0000);
-        keys.at(expert).set_ints([key]);
-        k.barrier();
-        let rank = tally(&k, keys, op.experts, |other, theirs| {
-            k.int(other).below(expert).select_int(key - 1, key).below(theirs)
-        });
-        let is_chosen = rank.below(op.used).and(expert.below(op.experts));
+        let own = scores.at(k.thread().min(op.experts - 1)).float();
+        let own = own.abs().below(-LOWEST).select(own + 0.0, LOWEST);
+        // These integers are in the order of the scores, and all are above 1.
+        let key = own.to_bits() ^ own.below(0.0).select_int(0xffff_ffff, 0x8000_0000);
+        let (expert, score, rank) = finalist(&k, op.used, exists.select_int(key, 1), own);
+        let is_chosen = rank.below(op.used);
         k.when(is_chosen, || best.at(rank).set_float(score));
         k.barrier();
-        let weight = (score - best.float()).exp();
+        let weight = |score| relative(score, best.float());
         let total = if op.renormalise {
-            sum((0..op.used).map(|choice| (best.at(choice).float() - best.float()).exp()))
+            sum((0..op.used).map(|choice| weight(best.at(choice).float())))
         } else {
-            workgroup_sum(&k, expert.below(op.experts).select(weight, 0.0))
+            workgroup_sum(&k, exists.select(weight(own), 0.0))
         };
         let choice = pair_list(&k, "choices", op.rows, op.used) + (row * op.used + rank) * 8;
-        k.when(is_chosen, || choice.set_ints([expert, (weight / total).to_bits()]));
+        k.when(is_chosen, || choice.set_ints([expert, (weight(score) / total).to_bits()]));
     });
     k.finish()
+}
+
+fn relative<'k>(score: Float<'k>, best: Float<'k>) -> Float<'k> {
+    (score - best).exp()
+}
+
+/// Gives an expert, its score and its rank. Each rank below `used` goes to one thread, and the lower expert wins a tie.
+///
+/// Each subgroup ranks its own experts and lists the best few. Its threads then share out the ranking of those among the
+/// other lists. For 8 of 256 experts, a thread makes 48 comparisons.
+fn finalist<'k>(k: &'k Builder, used: usize, key: Int<'k>, score: Float<'k>) -> (Int<'k>, Float<'k>, Int<'k>) {
+    let (size, threads) = (k.shape().subgroup as usize, k.shape().threads as usize);
+    let (list, lane, lists) = (k.thread() / size, k.thread() % size, threads / size);
+    let keys = k.shared(4 * threads);
+    keys.at(k.thread()).set_ints([key]);
+    k.barrier();
+    let place = tally(k, keys.at(list * size), size, |other, theirs| {
+        k.int(other).below(lane).select_int(key - 1, key).below(theirs)
+    });
+    if lists == 1 {
+        return (k.thread(), score, place);
+    }
+
+    let kept = used.next_power_of_two().clamp(4, size);
+    let (keys, entries) = (k.shared(4 * lists * kept), k.shared(8 * lists * kept));
+    k.when(place.below(kept), || {
+        keys.at(list * kept + place).set_ints([key]);
+        (entries + (list * kept + place) * 8).set_ints([k.thread(), score.to_bits()]);
+    });
+    k.barrier();
+    let (parts, place, part) = (size / kept, lane % kept, lane / kept);
+    let (key, [expert, score]) = (keys.at(list * kept + place).int(), (entries + (list * kept + place) * 8).ints());
+    let ahead = (0..lists).step_by(parts).fold(k.int(0), |ahead, first| {
+        let other = part + first;
+        let to_beat = other.below(list).select_int(key - 1, key);
+        let beaten_by = tally(k, keys.at(other.min(lists - 1) * kept), kept, |_, theirs| to_beat.below(theirs));
+        ahead + other.below(lists).select_int(other.equals(list).select_int(place, beaten_by), 0)
+    });
+    let rank = across(ahead.to_float(), kept, size, |a, b| a + b).round();
+    (expert, score.bits_to_float(), part.equals(0).select_int(rank, used))
 }

@@ -1,0 +1,72 @@
+//! Lowers one GPU's experts in prefill.
+//!
+//! The cold experts that any row wants pass through the staging buffers, but for those that the GPU leaves to the CPU.
+
+use artifact::{Contents, EXPERT_SPLIT, Slice};
+use templates::gpu::Gpu;
+use templates::gpu::experts::{Compute, Group, Share};
+
+use super::{Cache, Layer, gather};
+use crate::lower::Pass;
+use crate::lower::assembler::{Arg, Device};
+use crate::lower::ffn::SLOTS;
+use crate::plan::PIECE_BYTES;
+
+impl Pass<'_, '_> {
+    /// Returns the job list of the pairs that then have `results`.
+    pub(super) fn prefill_experts(
+        &mut self,
+        layer: &Layer<'_>,
+        gpu: usize,
+        op: Compute,
+        choices: Arg<'static>,
+        resident: Slice,
+        cache: Option<&Cache>,
+    ) -> Arg<'static> {
+        let (graph, plan, placement) = (self.graph, self.plan, &self.plan.blocks[layer.index]);
+        let (device, expert_bytes) = (Device::Gpu(gpu), op.bank.offsets()[2]);
+        let share = Share { first: op.first, count: op.bank.experts, slots: op.slots };
+        let piece = (PIECE_BYTES as usize / expert_bytes).min((share.count - share.slots).div_ceil(SLOTS)).max(1);
+        let cpu = (cache.is_some() && plan.cpu_helps_prefill(graph, layer.index))
+            .then(|| plan.cpu_costs(graph, layer.index, gpu));
+        let group = Group { rows: op.rows, used: op.bank.used, share, piece, cpu };
+        let mut args = ["members", "tasks", "fetches", "jobs", "left"].map(|name| (name, Arg::Scratch(name))).to_vec();
+        args.extend([("choices", choices)].into_iter().chain(cache.map(|cache| ("cache", Arg::Slice(cache.state)))));
+        if cpu.is_some() {
+            let split = self.asm.reserve(device, ("splits", Contents::Lasting), layer.index, 8);
+            self.asm.probe(format!("{EXPERT_SPLIT}{}.{gpu}", layer.number), split);
+            args.push(("split", Arg::Slice(split)));
+        }
+        self.asm.run_on_gpu(gpu, &group, Gpu::group, &args);
+
+        // The CPU waits for these, so they come first. The link waits only for its lists, and starts meanwhile.
+        if cpu.is_some() {
+            self.hand_over_left(gpu, op.bank.used);
+            if placement.caching().next() == Some(gpu) {
+                let len_bytes = self.rows_bytes(graph.width);
+                self.asm.copy_rows((device, "normed_float"), (Device::Cpu, "normed_float"), len_bytes);
+            }
+        }
+        let staging = |pass: &mut Self, index: usize| {
+            pass.asm.scratch(device, &format!("staging{}", index % SLOTS), (piece * expert_bytes) as u64)
+        };
+        let fetch = |pass: &mut Self, index: usize| {
+            let Some(cache) = cache.filter(|_| index < group.pieces()) else { return };
+            let list = pass
+                .asm
+                .scratch(device, "fetches", 0)
+                .part((index * group.list_bytes()) as u64, group.list_bytes() as u64);
+            let to = staging(pass, index);
+            pass.asm.steps.push(gather(gpu, list, cache.host, to, expert_bytes, false));
+        };
+        (0..SLOTS).for_each(|index| fetch(self, index));
+        self.compute(gpu, op, resident, ("tasks", Arg::Scratch("tasks")));
+        for index in 0..group.pieces() {
+            let tasks = self.asm.scratch(device, "tasks", 0).part(group.tasks_offset(index) as u64, 8 * piece as u64);
+            let weights = staging(self, index);
+            self.compute(gpu, Compute { slots: piece, ..op }, weights, ("tasks", Arg::Slice(tasks)));
+            fetch(self, index + SLOTS);
+        }
+        if cpu.is_some() { Arg::Scratch("jobs") } else { choices }
+    }
+}

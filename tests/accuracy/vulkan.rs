@@ -106,7 +106,7 @@ fn weights_that_cannot_be_used_in_place_on_lavapipe() {
 #[ignore = "needs lavapipe"]
 fn the_cpu_shares_a_prefill_on_lavapipe() {
     let settings = [software().remove(0), Settings { pin_limit: Some(0), ..software().remove(0) }];
-    shared_prefill::check(&[shared_prefill::slow_links("lavapipe", 1)], &settings, &[40, 1, 14]);
+    shared_prefill::check(&[shared_prefill::slow_links("lavapipe", 1)], &settings, &[300, 1, 14]);
 }
 
 #[test]

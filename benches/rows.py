@@ -52,12 +52,11 @@ def speculation(kind: str, work: str, goal: float, *flags: str) -> list[Row]:
     return [cpu, replace(cpu, name=f"speculation-{kind}-gpu", work=f"speculation, {work}, GPU", on_gpu=True, cores=4)]
 
 
-# llama.cpp's releases spell some of these differently. A setting that a build refuses is reported and passed over.
-DENSE_SMALL = ("-ngl 99 -ncffn 27 -lm none", "-ngl 20 -lm none", "-ngl 20")
+# Older releases of llama.cpp lack some of these. A setting that a build refuses is reported and passed over.
+NOT_MAPPED = " -lm none"
+DENSE_SMALL = ("-ngl 99 -ncffn 27 -lm none", "-ngl 20 -lm none")
 DENSE = Row("dense-3.5gib", f"{EIGHT} in 3.5 GiB", EIGHT, 2.0, 1.2, DENSE_SMALL, gpu_gib=3.5)
-EXPERTS_LARGE = experts_in(
-    7.5, "-ngl 99 -cmoe --moe-cache-mib 4800 -lm none", "-ngl 99 -ncmoe 30 -lm none", "-ngl 99 -ncmoe 30"
-)
+EXPERTS_LARGE = experts_in(7.5, "-ngl 99 -cmoe --moe-cache-mib 4800 -lm none", "-ngl 99 -ncmoe 30 -lm none")
 
 ROWS = [
     Row("gpu-llama", f"{SEVEN}, all on the GPU", SEVEN, 1.3, 1.0),
@@ -76,7 +75,7 @@ ROWS = [
         peer_settings=(),
         bench_flags=("--topic", "16"),
     ),
-    experts_in(3.5, "-ngl 99 -cmoe --moe-cache-mib 800 -lm none", "-ngl 99 -cmoe -lm none", "-ngl 99 -cmoe"),
+    experts_in(3.5, "-ngl 99 -cmoe --moe-cache-mib 800 -lm none", "-ngl 99 -cmoe -lm none"),
     DENSE,
     replace(
         DENSE,

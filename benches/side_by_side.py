@@ -17,7 +17,7 @@ from pathlib import Path
 import report
 from confine import Failure, leaving_gpu_memory, on_cores
 from engines import Json, Ours, Peer, medians
-from rows import MODELS, ROWS, Row
+from rows import MODELS, NOT_MAPPED, ROWS, Row
 
 VERSION = 1
 
@@ -127,6 +127,8 @@ class Bench:
         with leaving_gpu_memory(row.gpu_gib) if row.gpu_gib and not wrapper else nullcontext():
             ours = medians(self.args.runs, partial(self.ours.bench, row, wrapper))
             tried = [self.try_peer(row, flags, wrapper) for flags in settings]
+            refused = [peer["flags"] for peer in tried if "failed" in peer and NOT_MAPPED in peer["flags"]]
+            tried += [self.try_peer(row, flags.replace(NOT_MAPPED, ""), wrapper) for flags in refused]
         result: Json = {"file": self.models[row.model].name, "cores": row.cores, "ours": ours, "peer": tried}
         if row.text:
             decode = {"ours": ours["decode_tps"], "other": ours["plain_decode_tps"], "goal": row.decode_goal}

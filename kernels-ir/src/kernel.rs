@@ -121,22 +121,29 @@ pub enum Statement {
     },
     /// Orders the workgroup's use of shared memory. All its threads must reach it.
     Barrier,
-    /// A tensor core's product of 16 rows of unsigned bytes and 8 columns of signed bytes, 16 deep for each word of `b`.
+    /// A tensor core's product of 16 rows and 8 columns, four words deep for each word of `b`. With integer results a
+    /// word holds four signed bytes, and with float results two `f16`.
     ///
     /// All 32 threads of a subgroup must reach it. With `g = lane / 4` and `t = lane % 4`: `a[2j]` and `a[2j + 1]` hold
-    /// depths `16j + 4t..16j + 4t + 4` of rows `g` and `g + 8`; `b[j]` holds those depths of column `g`; and the
-    /// results are columns `2t` and `2t + 1` of row `g`, then of row `g + 8`. Each sum begins at `start`.
+    /// word `4j + t` of rows `g` and `g + 8`; `b[j]` holds that word of column `g`; and the results are columns `2t`
+    /// and `2t + 1` of row `g`, then of row `g + 8`. The sums begin at `starts`.
     Mma {
         results: [Value; 4],
         a: Vec<Value>,
         b: Vec<Value>,
-        start: Value,
+        starts: [Value; 4],
     },
     /// Only in CPU routines.
     Block {
         op: BlockOp,
         addresses: Vec<Address>,
         counts: Vec<Value>,
+    },
+    /// Starts to copy 16 bytes of a parameter into shared memory, where they are after the next barrier. It is for the
+    /// cards that have [`Self::Mma`].
+    Stage {
+        from: Address,
+        to: Address,
     },
 }
 
@@ -291,7 +298,8 @@ impl Statement {
             Self::Store { values, address, .. } => [values.as_slice(), &[address.offset]].concat(),
             Self::For { start, end, .. } => vec![*start, *end],
             Self::Barrier => vec![],
-            Self::Mma { a, b, start, .. } => [a.as_slice(), b, &[*start]].concat(),
+            Self::Mma { a, b, starts, .. } => [a.as_slice(), b, starts].concat(),
+            Self::Stage { from, to } => vec![from.offset, to.offset],
             Self::Block { addresses, counts, .. } => addresses.iter().map(|a| a.offset).chain(counts.clone()).collect(),
         }
     }

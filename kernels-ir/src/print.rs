@@ -74,9 +74,10 @@ impl Kernel {
                 Statement::If { condition, .. } => format!("if {condition}:"),
                 Statement::For { index, start, end, step, .. } => format!("for {index} in {start}..{end} by {step}:"),
                 Statement::Barrier => "barrier".to_owned(),
-                Statement::Mma { results, a, b, start } => {
-                    format!("{} = Mma [{}], [{}], {start}", list(results), list(a), list(b))
+                Statement::Mma { results, a, b, starts } => {
+                    format!("{} = Mma [{}], [{}], [{}]", list(results), list(a), list(b), list(starts))
                 }
+                Statement::Stage { from, to } => format!("Stage {} <- {}", self.place(to), self.place(from)),
                 Statement::Block { op, addresses, counts } => {
                     let places: Vec<String> = addresses.iter().map(|address| self.place(address)).collect();
                     format!("{op:?} {}; {}", places.join(", "), list(counts))

@@ -101,10 +101,19 @@ impl Checker<'_> {
                 Ok(())
             }
             Statement::Barrier => Ok(()),
-            Statement::Mma { results, a, b, .. } => {
+            Statement::Mma { results, a, b, starts } => {
                 require(self.kernel.shape.subgroup == 32, "mma needs subgroups of 32")?;
-                require(matches!((a.len(), b.len()), (2, 1) | (4, 2)), "mma has the wrong number of operands")?;
-                self.expect(&[results.as_slice(), &statement.operands()].concat(), Type::Int)
+                let is_float = self.kernel.type_of(results[0]) == Type::Float;
+                let counts = matches!((a.len(), b.len(), is_float), (2, 1, false) | (4, 2, _));
+                require(counts, "mma has the wrong number of operands")?;
+                self.expect(&[a.as_slice(), b].concat(), Type::Int)?;
+                self.expect(&[*results, *starts].concat(), if is_float { Type::Float } else { Type::Int })
+            }
+            Statement::Stage { from, to } => {
+                require(self.kernel.shape.subgroup == 32, "staging needs subgroups of 32")?;
+                let inward = from.memory != Memory::Shared && to.memory == Memory::Shared;
+                require(inward, "staging must go from a parameter to shared memory")?;
+                self.address(from, false).and_then(|()| self.address(to, true))
             }
             Statement::Block { op, addresses, counts } => {
                 let (written, count) = op.signature();

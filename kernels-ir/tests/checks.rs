@@ -73,6 +73,28 @@ fn the_verifier_names_each_fault() {
     assert!(verify(kernel(|k| k.repeat(0, k.thread(), 0, |_| k.barrier()))).unwrap_err().problem.contains("step"));
     let mma = kernel(|k| k.buffer("data", 64).set_ints(k.mma(&[k.thread(); 2], &[k.thread()], k.int(0))));
     assert!(verify(mma).unwrap_err().problem.contains("subgroups of 32"));
+    assert!(verify(in_warp(|k| k.stage(k.shared(64), k.buffer("data", 64)))).unwrap_err().problem.contains("staging"));
+}
+
+fn in_warp(body: impl FnOnce(&Builder)) -> Kernel {
+    Kernel { shape: Shape { grid: [1; 3], threads: 32, subgroup: 32 }, ..kernel(body) }
+}
+
+#[test]
+fn staged_bytes_arrive_only_with_a_barrier() {
+    let copy = |barrier: bool| {
+        interpret(in_warp(|k| {
+            let (data, shared, is_first) = (k.buffer("data", 64), k.shared(64), k.thread().equals(0));
+            k.when(is_first, || data.set_ints([k.int(7); 4]));
+            k.when(is_first, || k.stage(data, shared));
+            if barrier {
+                k.barrier();
+            }
+            k.when(is_first, || data.at(4).set_ints([shared.at(3).int()]));
+        }))
+    };
+    assert!(copy(false).unwrap_err().contains("races"));
+    assert_eq!(copy(true).unwrap().read(16, 4).unwrap(), 7u32.to_le_bytes());
 }
 
 #[test]

@@ -73,7 +73,7 @@ fn every_type_on_a_simulated_gpu() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn every_type_on_a_real_gpu() {
-    check(every_type(), &[on("1050ti"), on("h100")], &real_gpu()[..1], SHORT);
+    check(every_type(), &[on("1050ti"), on("2060"), on("h100")], &real_gpu()[..1], SHORT);
 }
 
 #[test]
@@ -103,7 +103,9 @@ fn attention_spans_several_stretches_on_a_simulated_gpu() {
         types: vec!["F16"],
         ..Spec::default()
     };
-    check(vec![spec], &[on("1050ti")], &simulated(), &[130, 1, 135, 8, 1]);
+    // A large card without tensor cores gives each head a workgroup while the context is short.
+    let ways = [on("1050ti"), on("1080ti"), on("3060"), on("h100")];
+    check(vec![spec], &ways, &simulated(), &[130, 1, 135, 8, 1]);
 }
 
 #[test]

@@ -26,17 +26,22 @@ pub struct Way {
     pub options: Options,
 }
 
-pub fn on(target: &str) -> Way {
-    // Keeping kernels spares LLVM, and lets the tests travel to a machine that has none.
+/// Keeping kernels here spares LLVM, and lets the tests travel to a machine that has none.
+fn cache() -> PathBuf {
     let cache = std::env::var_os("POWERINFER_CACHE").map_or(PathBuf::from(env!("CARGO_TARGET_TMPDIR")), PathBuf::from);
-    let options = Options { context: Some(2048), kernel_cache: Some(cache.join("kernels")), ..Options::default() };
+    std::fs::create_dir_all(&cache).unwrap();
+    cache
+}
+
+pub fn on(target: &str) -> Way {
+    let options = Options { context: Some(2048), kernel_cache: Some(cache().join("kernels")), ..Options::default() };
     Way { target: target.to_owned(), options }
 }
 
 /// Compiles for a target file with this text.
 pub fn described(text: &str) -> Way {
-    let name = format!("{}/{}.toml", env!("CARGO_TARGET_TMPDIR"), &blake3::hash(text.as_bytes()).to_hex()[..8]);
-    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let name = format!("{}/{}.toml", cache().display(), &blake3::hash(text.as_bytes()).to_hex()[..8]);
+    let file = tempfile::NamedTempFile::new_in(cache()).unwrap();
     std::fs::write(&file, text).unwrap();
     file.persist(&name).unwrap();
     on(&name)

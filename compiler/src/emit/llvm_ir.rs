@@ -2,6 +2,8 @@
 //!
 //! Instructions without a stable intrinsic across LLVM versions are inline assembly.
 
+mod tensor;
+
 use kernels_ir::{Address, BinaryOp, Element, Expr, Kernel, Memory, Statement, Type, UnaryOp, Value, Verified};
 
 const PRELUDE: &str = r#"target triple = "nvptx64-nvidia-cuda"
@@ -23,14 +25,13 @@ attributes #1 = { convergent nounwind }
 
 pub(super) fn module(kernel: &Verified, capability: u32) -> String {
     let constants = vec![None; kernel.values.len()];
-    let mut writer = Writer { kernel, text: PRELUDE.to_owned(), constants, temporaries: 0 };
+    let mut writer = Writer { kernel, text: PRELUDE.to_owned(), constants, temporaries: 0, capability };
     let (name, threads) = (&kernel.name, kernel.shape.threads);
     writer
         .line(format!("@shared = internal addrspace(3) global [{} x i8] undef, align 64", kernel.shared_bytes.max(1)));
     // The bound keeps a large workgroup's registers within what can be launched. Given one for a small workgroup,
-    // `ptxas` would spill to fit in one more. Any 256 threads can be launched, but the `mma` products, which have
-    // that many, take fewer registers with the bound.
-    if threads > if capability < 80 { 256 } else { 128 } {
+    // `ptxas` would spill to fit in one more. Any 256 threads can be launched.
+    if threads > 256 {
         writer.line(format!("!nvvm.annotations = !{{!1}}\n!1 = !{{ptr @{name}, !\"maxntidx\", i32 {threads}}}"));
     }
     let params: Vec<_> = (0..kernel.params.len()).map(|index| format!("ptr addrspace(1) noalias %p{index}")).collect();
@@ -62,6 +63,7 @@ struct Writer<'a> {
     /// The spelling of each value that is not a register of its own name.
     constants: Vec<Option<String>>,
     temporaries: usize,
+    capability: u32,
 }
 
 impl Writer<'_> {
@@ -130,24 +132,12 @@ impl Writer<'_> {
                 let more = self.temporary(format!("icmp ult i32 %{index}.next, {end}"));
                 self.line(format!("br i1 {more}, label %{label}, label %{label}.end\n{label}.end:"));
             }
-            Statement::Barrier => self.line(r#"call void asm sideeffect "bar.sync 0;", "~{memory}"() #1"#.into()),
-            Statement::Mma { results, b, .. } => {
-                let (depth, operands) = match b.len() {
-                    2 => (32, "{$4,$5,$6,$7}, {$8,$9}, {$10,$10,$10,$10}"),
-                    _ => (16, "{$4,$5}, {$6}, {$7,$7,$7,$7}"),
-                };
-                let instruction =
-                    format!("mma.sync.aligned.m16n8k{depth}.row.col.s32.u8.s8.s32 {{$0,$1,$2,$3}}, {operands};");
-                let (inputs, arguments) =
-                    (",r".repeat(statement.operands().len()), self.typed_list(&statement.operands()));
-                let call = format!(
-                    r#"call {{i32, i32, i32, i32}} asm "{instruction}", "=r,=r,=r,=r{inputs}"({arguments}) #1"#
-                );
-                let all = self.temporary(call);
-                for (index, result) in results.iter().enumerate() {
-                    self.line(format!("%{result} = extractvalue {{i32, i32, i32, i32}} {all}, {index}"));
-                }
+            Statement::Barrier => {
+                let wait = self.staging_wait();
+                self.line(format!(r#"call void asm sideeffect "{wait}bar.sync 0;", "~{{memory}}"() #1"#));
             }
+            Statement::Mma { results, a, b, starts } => self.mma(results, a, b, starts),
+            Statement::Stage { from, to } => self.stage(from, to),
             Statement::Block { op, .. } => unreachable!("GPU templates do not use {op:?}"),
         }
     }
@@ -174,11 +164,15 @@ impl Writer<'_> {
         }
     }
 
+    /// This sends loads of read-only parameters through the texture cache, which is Pascal's only L1.
+    fn invariant(&self, address: &Address) -> &'static str {
+        let read_only = matches!(address.memory, Memory::Param(index) if !self.kernel.params[index as usize].written);
+        if read_only { ", !invariant.load !0" } else { "" }
+    }
+
     fn load(&mut self, results: &[Value], element: Element, address: &Address) {
         let (ty, pointer) = (self.memory_type(results, element), self.pointer(address));
-        // This sends loads of read-only parameters through the texture cache, which is Pascal's only L1.
-        let read_only = matches!(address.memory, Memory::Param(index) if !self.kernel.params[index as usize].written);
-        let invariant = if read_only { ", !invariant.load !0" } else { "" };
+        let invariant = self.invariant(address);
         let loaded =
             self.temporary(format!("load {ty}, {pointer}, align {}{invariant}", element.bytes() * results.len()));
         for (index, result) in results.iter().enumerate() {

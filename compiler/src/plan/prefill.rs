@@ -8,10 +8,11 @@ use crate::Card;
 use crate::pack::count;
 
 /// Multiplications a second on one processor of a GPU, attention and all. The first was measured on an H100. The
-/// others assume that a third of the `dp4a` peak is reached: Pascal issues twice as many a cycle as Turing.
+/// others assume that a third of the `dp4a` peak is reached. Turing issues half as many instructions a cycle as either.
 fn products_per_second(card: &Card) -> f64 {
     let each = match card.capability {
-        80.. => 425e9,
+        80.. => 640e9,
+        75 if card.has_tensor_cores() => 320e9,
         70..80 => 130e9,
         _ => 240e9,
     };

@@ -97,9 +97,14 @@ impl Card {
             processors: self.processors,
             subgroup: self.dialect.map_or(32, |dialect| dialect.subgroup as usize),
             shared_bytes: self.dialect.map_or(48 << 10, |_| Dialect::SHARED_BYTES),
-            // Turing's tensor cores lack the 16-row integer shapes.
-            tensor_cores: self.capability >= 80,
+            tensor_cores: self.has_tensor_cores(),
         }
+    }
+
+    /// Volta's lack integers. Some of Turing's cards have none, and take their instructions at a crawl, which only the
+    /// name tells.
+    pub(crate) fn has_tensor_cores(&self) -> bool {
+        self.capability >= 80 || self.capability == 75 && names::is_turing_with_tensor_cores(&self.name)
     }
 }
 
@@ -215,7 +220,8 @@ mod tests {
             let card = &Target::parse(name).unwrap().cards[0];
             (card.emitted_capability(), card.templates().tensor_cores)
         };
-        assert_eq!(["GTX 1660 Super", "RTX 3060 Ti", "5090"].map(code), [(75, false), (86, true), (90, true)]);
+        assert_eq!(["GTX 1660 Super", "RTX 2060", "T4"].map(code), [(75, false), (75, true), (75, true)]);
+        assert_eq!(["1080ti", "RTX 3060 Ti", "5090"].map(code), [(61, false), (86, true), (90, true)]);
     }
 
     #[test]

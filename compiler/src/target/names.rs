@@ -17,6 +17,12 @@ pub(super) fn built_in_card(name: &str) -> Result<Card, String> {
     })
 }
 
+/// Whether the name of an sm_75 card is that of an RTX or a T4, and not a GTX 16, an MX or a T400.
+pub(super) fn is_turing_with_tensor_cores(name: &str) -> bool {
+    let model = bare(name);
+    name.to_lowercase().contains("rtx") || model.starts_with("20") || model == "t4"
+}
+
 /// The profile of a card that the driver reports. Laptop parts and cut-down ones have none, whatever their number.
 pub(super) fn profile_of(reported: &str, processors: usize) -> Option<Card> {
     let is_about_memory = |word: &&str| word.ends_with("GB") || word.starts_with("HBM");
@@ -30,6 +36,13 @@ pub(super) fn profile_of(reported: &str, processors: usize) -> Option<Card> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_some_turing_cards_have_tensor_cores() {
+        assert!(["Quadro RTX 4000", "2070super", "Tesla T4"].into_iter().all(is_turing_with_tensor_cores));
+        let plain = ["NVIDIA GeForce GTX 1650 Ti", "NVIDIA T400", "Quadro T2000", "GeForce MX550", "mine"];
+        assert!(!plain.into_iter().any(is_turing_with_tensor_cores));
+    }
 
     #[test]
     fn reported_cards_match_their_own_profile_or_none() {

@@ -141,12 +141,26 @@ impl Builder {
         self.push(Statement::Barrier);
     }
 
-    /// See [`Statement::Mma`].
+    /// [`Statement::Mma`] on signed bytes.
     pub fn mma<'k>(&'k self, a: &[Int<'k>], b: &[Int<'k>], start: Int<'k>) -> [Int<'k>; 4] {
-        let results = [(); 4].map(|()| self.fresh(Type::Int, None));
-        let values = |words: &[Int<'k>]| words.iter().map(|word| word.1).collect();
-        self.push(Statement::Mma { results, a: values(a), b: values(b), start: start.1 });
-        results.map(|value| Int(self, value))
+        self.tensor_product(Type::Int, a, b, [start.1; 4]).map(|value| Int(self, value))
+    }
+
+    /// [`Statement::Mma`] on `f16`.
+    pub fn mma_halves<'k>(&'k self, a: [Int<'k>; 4], b: [Int<'k>; 2], starts: [Float<'k>; 4]) -> [Float<'k>; 4] {
+        self.tensor_product(Type::Float, &a, &b, starts.map(|start| start.1)).map(|value| Float(self, value))
+    }
+
+    fn tensor_product(&self, ty: Type, a: &[Int<'_>], b: &[Int<'_>], starts: [Value; 4]) -> [Value; 4] {
+        let results = [(); 4].map(|()| self.fresh(ty, None));
+        let values = |words: &[Int<'_>]| words.iter().map(|word| word.1).collect();
+        self.push(Statement::Mma { results, a: values(a), b: values(b), starts });
+        results
+    }
+
+    /// See [`Statement::Stage`].
+    pub fn stage(&self, from: Pointer<'_>, to: Pointer<'_>) {
+        self.push(Statement::Stage { from: from.address(false), to: to.address(true) });
     }
 
     pub fn block(&self, op: BlockOp, pointers: &[Pointer<'_>], counts: &[Int<'_>]) {

@@ -45,9 +45,22 @@ fn map_floats<const N: usize>(out: &mut [u32], operands: [&[u32]; N], f: impl Fn
 }
 
 #[inline(always)]
-pub(super) fn dot4(unsigned: u32, signed: u32, sum: u32) -> u32 {
+fn dot4(unsigned: u32, signed: u32, sum: u32) -> u32 {
     let term = |byte: u32| ((unsigned >> (8 * byte)) & 0xff).wrapping_mul((signed >> (8 * byte)) as i8 as u32);
     sum.wrapping_add(term(0)).wrapping_add(term(1)).wrapping_add(term(2)).wrapping_add(term(3))
+}
+
+#[inline(always)]
+pub(super) fn add_signed_bytes(sum: u32, (a, b): (u32, u32)) -> u32 {
+    let terms = a.to_le_bytes().into_iter().zip(b.to_le_bytes()).map(|(a, b)| i32::from(a as i8) * i32::from(b as i8));
+    sum.wrapping_add_signed(terms.sum())
+}
+
+/// The sum is the bits of a float.
+#[inline(always)]
+pub(super) fn add_halves(sum: u32, (a, b): (u32, u32)) -> u32 {
+    let widen = |word: u32| f16::from_bits(word as u16).to_f32_const();
+    (f32::from_bits(sum) + widen(a) * widen(b) + widen(a >> 16) * widen(b >> 16)).to_bits()
 }
 
 /// The product is exact in a double, and this needs no instruction that an old CPU lacks.

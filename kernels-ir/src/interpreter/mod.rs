@@ -6,11 +6,11 @@
 mod arithmetic;
 mod memory;
 
-use arithmetic::{Inputs, Registers, dot4, evaluate};
+use arithmetic::{Inputs, Registers, add_halves, add_signed_bytes, evaluate};
 pub use memory::Buffer;
 use memory::RaceDetector;
 
-use crate::{Address, Element, Expr, Kernel, Memory, Statement, Value, Verified};
+use crate::{Address, Element, Expr, Kernel, Memory, Statement, Type, Value, Verified};
 
 /// The part of a buffer that a parameter is bound to.
 #[derive(Clone, Copy, Debug)]
@@ -116,7 +116,8 @@ impl Machine<'_> {
                 }
                 Statement::Barrier if everyone => self.races.barrier(),
                 Statement::Barrier => return Err("only some threads reach a barrier".to_owned()),
-                Statement::Mma { results, a, b, start } => self.mma(results, a, b, *start, active)?,
+                Statement::Mma { results, a, b, starts } => self.mma(results, a, b, starts, active)?,
+                Statement::Stage { from, to } => self.stage(from, to, active)?,
                 Statement::Block { op, .. } => return Err(format!("{op:?} runs only on the CPU")),
             }
         }
@@ -130,19 +131,42 @@ impl Machine<'_> {
         if active.chunks(size).all(whole) { Ok(()) } else { Err("only part of a subgroup reaches a collective".into()) }
     }
 
-    fn mma(&mut self, results: &[Value; 4], a: &[Value], b: &[Value], start: Value, active: &[usize]) -> Outcome {
+    fn mma(
+        &mut self,
+        results: &[Value; 4],
+        a: &[Value],
+        b: &[Value],
+        starts: &[Value; 4],
+        active: &[usize],
+    ) -> Outcome {
         self.whole_subgroups(active)?;
-        for (index, result) in results.iter().enumerate() {
+        let is_float = self.kernel.type_of(results[0]) == Type::Float;
+        for (index, (result, start)) in results.iter().zip(starts).enumerate() {
             self.result.copy_from_slice(self.values.of(start.0));
             for (depth, b) in b.iter().enumerate() {
                 let (a, b) = (self.values.of(a[2 * depth + index / 2].0), self.values.of(b.0));
                 for &thread in active {
                     let (row, column) = (thread / 4 * 4, thread / 32 * 32 + (thread % 4 * 2 + index % 2) * 4);
-                    self.result[thread] =
-                        (0..4).fold(self.result[thread], |sum, t| dot4(a[row + t], b[column + t], sum));
+                    let words = (0..4).map(|t| (a[row + t], b[column + t]));
+                    let sum = &mut self.result[thread];
+                    *sum = if is_float { words.fold(*sum, add_halves) } else { words.fold(*sum, add_signed_bytes) };
                 }
             }
             self.values.of_mut(result.0).copy_from_slice(&self.result);
+        }
+        Ok(())
+    }
+
+    fn stage(&mut self, from: &Address, to: &Address, active: &[usize]) -> Outcome {
+        let Memory::Param(index) = from.memory else { unreachable!("the verifier has checked the source") };
+        for &thread in active {
+            let (source, target) = (self.locate(from, 16, thread, false)?, self.locate(to, 16, thread, true)?);
+            // Not even this thread may use the bytes before a barrier.
+            self.races.races(target, 16, usize::from(u16::MAX), true);
+            match self.buffers[self.bindings[index as usize].buffer].read(source, 16) {
+                Some(bytes) => self.shared.write(target, bytes),
+                None => return Err(self.describe(from, thread, "reads unwritten memory")),
+            }
         }
         Ok(())
     }

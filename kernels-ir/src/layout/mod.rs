@@ -180,7 +180,11 @@ impl Coding {
     pub const fn is_valid(self) -> bool {
         matches!(self.bits, 2..=6 | 8)
             && (self.group == 32 || self.group == 16 && self.two_level)
-            && (self.bits == 4 || matches!(self.values, Values::Offset(_)))
+            && match self.values {
+                // Every value is a signed byte.
+                Values::Offset(zero) => zero <= 128 && (1 << self.bits) <= 128 + zero as u32,
+                Values::Table(_) | Values::HalvedTable(_) => self.bits == 4,
+            }
     }
 }
 

@@ -1,8 +1,10 @@
 //! How a GPU stores the activations that products read.
 //!
 //! A coded row is a run of 48-byte records, one for each span: 32 signed codes, then four floats. These are the scale,
-//! whose last two bits are zero, and the sum of the span's values, of its first half and of its second. The sums let a product apply a group's
-//! offset and minimum once, and not for each weight.
+//! whose last two bits are zero, and the sum of the span's values, of its first half and of its second. The sums let a
+//! product apply a group's offset and minimum once, and not for each weight.
+//!
+//! The codes' words alternate between the two halves, so that one load gives a thread its share of an `mma` operand.
 
 use kernels_ir::layout::{Layout, SPAN, padded};
 use kernels_ir::{Bool, Builder, Float, Int, Pointer};
@@ -24,6 +26,17 @@ pub(super) fn input(k: &Builder, layout: Layout, rows: usize, width: usize) -> P
 /// One form of an activation.
 pub(super) fn named<'k>(k: &'k Builder, name: &str, coded: bool, rows: usize, width: usize) -> Pointer<'k> {
     k.buffer(&format!("{name}_{}", if coded { "coded" } else { "float" }), rows * row_bytes(coded, width))
+}
+
+/// The word of its record that holds a quad of a row.
+pub(super) fn code_word<'k>(record: Pointer<'k>, quad: Int<'k>) -> Pointer<'k> {
+    record.at(quad % 4 * 2 + quad / 4 % 2)
+}
+
+/// The eight quads of a record, in order.
+pub(super) fn codes(record: Pointer<'_>) -> [Int<'_>; 8] {
+    let words = [record.ints::<4>(), (record + 16).ints::<4>()].concat();
+    std::array::from_fn(|quad| words[quad % 4 * 2 + quad / 4])
 }
 
 /// The scale of a record, and the sum of its values in each of 1 or 2 groups.
@@ -74,7 +87,7 @@ impl<'k> Output<'k> {
         let other_half = half.shuffle_xor(4);
         k.when(valid, || {
             let record = coded + row * row_bytes(true, self.width) + quad / 8 * RECORD_BYTES;
-            record.at(quad % 8).set_ints([word]);
+            code_word(record, quad).set_ints([word]);
             k.when((quad % 8).equals(0), || (record + SPAN).set_floats([scale, half + other_half, half, other_half]));
         });
     }

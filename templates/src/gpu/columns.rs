@@ -4,12 +4,13 @@
 
 use std::array::from_fn;
 
-use kernels_ir::layout::{BAND_ROWS, Coding, Columns, Field, LINE_BYTES, Layout, SPAN, TILE_ROWS, Values, padded};
+use kernels_ir::layout::{BAND_ROWS, Columns, Field, LINE_BYTES, Layout, SPAN, TILE_ROWS, padded};
 use kernels_ir::{Builder, Float, Int, Kernel, Pointer};
 
 use super::Gpu;
 use super::activation::Output;
 use super::reduce::sum;
+use super::weights::{decode, zero_code};
 use crate::columns::{HotProduct, Spread, Tile, count_ones, group_columns};
 use crate::ops::Forms;
 use crate::step::StepTable;
@@ -50,11 +51,7 @@ impl<'k> Quad<'k> {
     /// The four codes of a stored column, as unsigned bytes from which [`zero`] is taken away.
     fn codes(self, col: Int<'k>) -> Int<'k> {
         let fields = self.matrix.coding.planes().fields().map(|field| self.field(field, col) << field.shift);
-        let codes = fields.reduce(|a, b| a | b).expect("a coding has a field");
-        match self.matrix.coding.values {
-            Values::Offset(_) => codes,
-            Values::Table(table) | Values::HalvedTable(table) => codes.look_up(table.map(|value| value as u8 ^ 0x80)),
-        }
+        decode(self.matrix.coding, fields.reduce(|a, b| a | b).expect("a coding has a field"))
     }
 
     /// The rows' place in a plane of a block's scales, where each takes `size` bytes.
@@ -84,14 +81,6 @@ impl<'k> Quad<'k> {
         from_fn(|row| {
             (if coding.halves_scales() { scales[row] * 0.5 } else { scales[row] }, minimums.map(|all| all[row]))
         })
-    }
-}
-
-/// The unsigned code that stands for zero.
-fn zero(coding: Coding) -> f32 {
-    match coding.values {
-        Values::Offset(zero) => f32::from(zero),
-        Values::Table(_) | Values::HalvedTable(_) => 128.0,
     }
 }
 
@@ -146,8 +135,10 @@ impl Gpu {
                 });
                 for ((totals, dots), input_sum) in totals.iter().zip(&dots).zip(&input_sums) {
                     for ((total, dot), (scale, minimum)) in totals.iter().zip(dots).zip(affines) {
-                        total
-                            .add_product(input_sum.get().mul_add(-CODE_ORIGIN - zero(matrix.coding), dot.get()), scale);
+                        total.add_product(
+                            input_sum.get().mul_add(-CODE_ORIGIN - f32::from(zero_code(matrix.coding)), dot.get()),
+                            scale,
+                        );
                         minimum.into_iter().for_each(|minimum| total.add_product(minimum, input_sum.get()));
                     }
                 }

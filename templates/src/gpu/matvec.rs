@@ -9,6 +9,7 @@ use kernels_ir::layout::{Layout, SPAN, TILE_ROWS, padded};
 use kernels_ir::{Builder, Float, Int, Kernel, Pointer};
 
 use super::activation::{self, Output, RECORD_BYTES, row_bytes};
+use super::products::{FEW_ROWS, Part, Parts};
 use super::reduce::{across, sum};
 use super::weights::{self, CHUNK_SPANS, Span, Sums, multiply_floats};
 use super::{Gpu, silu};
@@ -85,41 +86,40 @@ impl<'k> Teams<'k> {
     }
 }
 
-/// The rows of the activation `in`. Those past the step's count repeat its last row, and their results are dropped.
-fn input_rows<'k>(k: &'k Builder, layout: Layout, rows: ops::Rows, cols: usize, count: Int<'k>) -> Vec<Pointer<'k>> {
+/// Rows of the activation `in`, from `first`. Those past `count` repeat the last, and their results are dropped.
+fn input_rows<'k>(
+    k: &'k Builder,
+    layout: Layout,
+    (rows, cols): (ops::Rows, usize),
+    (first, count): (Int<'k>, Int<'k>),
+) -> Vec<Pointer<'k>> {
     let input = activation::input(k, layout, rows.capacity, cols);
-    let offset =
-        |row: usize| if row == 0 { k.int(0) } else { (count - 1).min(row) * row_bytes(layout.is_coded(), cols) };
-    (0..rows.capacity).map(|row| input + offset(row)).collect()
+    let row = |row: usize| if row == 0 { first } else { first + (count - 1).min(row) };
+    (0..rows.capacity.min(FEW_ROWS)).map(|index| input + row(index) * row_bytes(layout.is_coded(), cols)).collect()
 }
 
-pub(super) fn product(gpu: &Gpu, op: &ops::Product) -> Kernel {
-    let (rows, tiles) = (op.rows.capacity, op.out_width() / TILE_ROWS);
-    let size = team_size(gpu, tiles, op.cols, rows, 512);
+/// With more than a few rows, each few have workgroups of their own.
+pub(super) fn product(gpu: &Gpu, product: &Parts<'_>) -> Kernel {
+    let (op, tiles) = (product.op, product.blocks(1));
+    let (rows, batches) = (op.rows.capacity.min(FEW_ROWS), op.rows.capacity.div_ceil(FEW_ROWS));
+    let size = team_size(gpu, tiles * batches, op.cols, rows, 512);
     // Matrices have an even number of tiles, so two teams never straddle two of them.
     let team_count = if size <= 64 { 2 } else { 1 };
-    let layouts: String = op.matrices.iter().map(|matrix| format!("{}_", matrix.layout)).collect();
-    let name = format!("matvec_{layouts}{}x{}_r{rows}", op.out_width(), op.cols);
-    let k = gpu.kernel(name, [tiles / team_count, 1, 1], size * team_count);
-    let (teams, count) = (Teams::new(&k, size, rows), StepTable::new(&k).count(op.rows));
-    let mut first_tile = 0;
-    for (index, matrix) in op.matrices.iter().enumerate() {
-        let (tile, own_tiles) =
-            (k.workgroup(0) * team_count + teams.own() - first_tile, padded(matrix.rows) / TILE_ROWS);
-        k.when(tile.below(own_tiles), || {
-            let weights = weights::matrix(&k, index, matrix.layout, matrix.rows, op.cols);
-            let inputs = input_rows(&k, matrix.layout, op.rows, op.cols, count);
-            teams.multiply(matrix.layout, weights + tile * matrix.layout.tile_bytes(op.cols), op.cols, &inputs);
+    let k = gpu.kernel(product.name("matvec"), [tiles / team_count, batches, 1], size * team_count);
+    let (first_row, count) = (k.workgroup(1) * rows, StepTable::new(&k).count(op.rows));
+    k.when(if batches == 1 { k.int(0).below(1) } else { first_row.below(count) }, || {
+        let (teams, count) = (Teams::new(&k, size, rows), (count - first_row).min(rows));
+        product.with_block(&k, k.workgroup(0), team_count, |Part { matrix, .. }, weights, first_tile| {
+            let inputs = input_rows(&k, matrix.layout, (op.rows, op.cols), (first_row, count));
+            let tile = weights + (first_tile + teams.own()) * matrix.layout.tile_bytes(op.cols);
+            teams.multiply(matrix.layout, tile, op.cols, &inputs);
         });
-        first_tile += own_tiles;
-    }
-    teams.share();
-    k.repeat(k.thread(), count * (4 * team_count), size * team_count, |item| {
-        let (row, quad) = (item / (4 * team_count), item % (4 * team_count));
-        let out = k.buffer("out", rows * tiles * TILE_ROWS * 4).at(row * op.out_width());
-        let out = out + (k.workgroup(0) * (4 * team_count) + quad) * 16;
-        let (total, old) = (teams.total(quad / 4, row, quad % 4), op.accumulate.then(|| out.floats::<4>()));
-        out.set_floats::<4>(from_fn(|i| old.map_or(total[i], |old| old[i] + total[i])));
+        teams.share();
+        k.repeat(k.thread(), count * (4 * team_count), size * team_count, |item| {
+            let (row, quad) = (item / (4 * team_count), item % (4 * team_count));
+            let total = teams.total(quad / 4, row, quad % 4);
+            product.store(&k, first_row + row, k.workgroup(0) * (4 * team_count) + quad, total);
+        });
     });
     k.finish()
 }
@@ -155,14 +155,13 @@ pub(super) fn gated_span<'k>(
 pub(super) fn gated(gpu: &Gpu, op: &ops::Gated) -> Kernel {
     let (rows, spans) = (op.rows.capacity, padded(op.neurons) / SPAN);
     let size = team_size(gpu, spans * GATED_TEAMS, op.cols, rows, 512 / GATED_TEAMS);
-    let name = format!("gated_{}_{}_{}x{}_r{rows}", op.gate, op.up, op.neurons, op.cols);
-    let k = gpu.kernel(name, [spans, 1, 1], size * GATED_TEAMS);
+    let k = gpu.kernel(op.name(), [spans, 1, 1], size * GATED_TEAMS);
     let count = StepTable::new(&k).count(op.rows);
     let half = |index: usize, layout: Layout| {
         (
             layout,
             weights::matrix(&k, index, layout, op.neurons, op.cols),
-            input_rows(&k, layout, op.rows, op.cols, count),
+            input_rows(&k, layout, (op.rows, op.cols), (k.int(0), count)),
         )
     };
     let output = Output::new(&k, op.forms, rows, op.neurons);

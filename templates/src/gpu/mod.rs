@@ -7,7 +7,9 @@ mod delta_net;
 pub mod experts;
 mod matmul;
 mod matvec;
+mod mma;
 mod norm;
+mod products;
 mod reduce;
 mod taps;
 mod weights;
@@ -18,10 +20,6 @@ use kernels_ir::{Builder, Float, Kernel, Shape};
 use crate::step::StepTable;
 use crate::{Backend, ops};
 use activation::Output;
-use matmul::Finish;
-
-/// Up to this many rows, a product is bound by reading the weights, and each thread takes every row.
-const MATVEC_ROWS: usize = 8;
 
 /// What templates may ask of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +30,7 @@ pub struct Gpu {
     pub subgroup: usize,
     /// The most shared memory that a workgroup may take: at least 32 KiB.
     pub shared_bytes: usize,
-    /// Whether [`kernels_ir::Statement::Mma`] is available.
+    /// Whether [`kernels_ir::Statement::Mma`] and [`kernels_ir::Statement::Stage`] are available.
     pub tensor_cores: bool,
 }
 
@@ -100,24 +98,11 @@ impl Backend for Gpu {
     }
 
     fn product(&self, op: &ops::Product) -> Vec<Kernel> {
-        if op.rows.capacity <= MATVEC_ROWS {
-            return vec![matvec::product(self, op)];
-        }
-        vec![matmul::product(self, op, 0, "out", if op.accumulate { Finish::Add } else { Finish::Store })]
+        products::product(self, op)
     }
 
     fn gated(&self, op: &ops::Gated) -> Vec<Kernel> {
-        if op.rows.capacity <= MATVEC_ROWS {
-            return vec![matvec::gated(self, op)];
-        }
-        let hidden = if op.forms.float { "out_float" } else { "work_hidden" };
-        let half = |index, layout, finish| {
-            let matrices = vec![ops::Matrix { layout, rows: op.neurons }];
-            let product = ops::Product { rows: op.rows, cols: op.cols, matrices, accumulate: false };
-            matmul::product(self, &product, index, hidden, finish)
-        };
-        let quantise = op.forms.coded.then(|| self.quantise(hidden, op.rows, op.neurons));
-        [half(0, op.gate, Finish::Store), half(1, op.up, Finish::Gate)].into_iter().chain(quantise).collect()
+        products::gated(self, op)
     }
 
     fn attention(&self, op: &ops::Attention) -> Vec<Kernel> {

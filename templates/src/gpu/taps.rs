@@ -4,7 +4,7 @@ use kernels_ir::layout::{SPAN, padded};
 use kernels_ir::{Builder, Float, Int, Kernel};
 
 use super::Gpu;
-use super::activation::{RECORD_BYTES, named, row_bytes};
+use super::activation::{RECORD_BYTES, code_word, named, row_bytes};
 use crate::ops::Rows;
 use crate::step::StepTable;
 use crate::taps::{CountExperts, CountNeurons, SampleRows, count_quad, decode};
@@ -15,7 +15,7 @@ const THREADS: usize = 64;
 fn read_quad<'k>(k: &'k Builder, coded: bool, rows: Rows, width: usize, [row, quad]: [Int<'k>; 2]) -> [Float<'k>; 4] {
     let row = named(k, "in", coded, rows.capacity, width) + row * row_bytes(coded, width);
     let record = row + quad / 8 * RECORD_BYTES;
-    if coded { decode(record.at(quad % 8), record + SPAN) } else { (row + quad * 16).floats() }
+    if coded { decode(code_word(record, quad), record + SPAN) } else { (row + quad * 16).floats() }
 }
 
 impl Gpu {

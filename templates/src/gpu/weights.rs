@@ -5,7 +5,7 @@ use std::array::from_fn;
 use kernels_ir::layout::{Coding, Field, FloatType, LINE_BYTES, Layout, SPAN, TILE_ROWS, Values};
 use kernels_ir::{Builder, Float, Int, Pointer, Variable};
 
-use super::activation::scale_and_sums;
+use super::activation::{codes, scale_and_sums};
 
 /// Spans in a *chunk* of 256 columns, which is whole blocks in every layout.
 pub(super) const CHUNK_SPANS: usize = 8;
@@ -23,11 +23,11 @@ pub(super) struct Span<'k> {
     first_row: Int<'k>,
 }
 
-/// `weight = scale × code + bias` for one group of one row, with the code as [`Span::quads`] gives it.
+/// `weight = scale × value + minimum`, for one group of one row.
 #[derive(Clone, Copy)]
-pub(super) struct Affine<'k> {
+pub(super) struct Scaling<'k> {
     pub scale: Float<'k>,
-    pub bias: Float<'k>,
+    pub minimum: Option<Float<'k>>,
 }
 
 impl<'k> Span<'k> {
@@ -43,29 +43,8 @@ impl<'k> Span<'k> {
         Self { k, coding, block: tile + block * coding.planes().block_bytes, index, first_row }
     }
 
-    pub fn groups(&self) -> usize {
-        SPAN / usize::from(self.coding.group)
-    }
-
-    fn line<const ROWS: usize>(&self, field: Field, line: Int<'k>) -> [Int<'k>; ROWS] {
+    pub fn line<const ROWS: usize>(&self, field: Field, line: Int<'k>) -> [Int<'k>; ROWS] {
         (self.block + field.offset + self.index * field.span_bytes() + line * LINE_BYTES + self.first_row * 4).ints()
-    }
-
-    /// Joins the fields of four codes. Each comes as a word, with the position of the wanted bits in its bytes.
-    fn join(&self, parts: impl Iterator<Item = (Field, Int<'k>, usize)>) -> Int<'k> {
-        let placed = parts.map(|(field, word, position)| {
-            let moved = if position >= field.shift {
-                word >> (position - field.shift)
-            } else {
-                word << (field.shift - position)
-            };
-            if field.bits == 8 { moved } else { moved & (0x0101_0101 * (usize::from(field.mask()) << field.shift)) }
-        });
-        let codes = placed.reduce(|a, b| a | b).expect("a coding has a field");
-        match self.coding.values {
-            Values::Offset(_) => codes,
-            Values::Table(table) | Values::HalvedTable(table) => codes.look_up(table.map(|value| value as u8 ^ 0x80)),
-        }
     }
 
     /// All eight quads of four rows, as unsigned bytes.
@@ -74,80 +53,115 @@ impl<'k> Span<'k> {
         let fields: Vec<(Field, Vec<_>)> = self.coding.planes().fields().map(|field| (field, lines(field))).collect();
         from_fn(|quad| {
             from_fn(|row| {
-                self.join(fields.iter().map(|(field, lines)| {
-                    let (line, position) = field.locate(quad);
-                    (*field, lines[line][row], position)
-                }))
+                join(
+                    self.coding,
+                    fields.iter().map(|(field, lines)| {
+                        let (line, position) = field.locate(quad);
+                        (*field, lines[line][row], position)
+                    }),
+                )
             })
         })
     }
 
-    /// Quads `quad` and `quad + 4` of two rows: a thread's share of an `mma` operand.
-    pub fn fragment(&self, quad: Int<'k>) -> [Int<'k>; 4] {
-        let halves = |field: Field| {
-            if field.bits == 8 {
-                return [(self.line::<2>(field, quad), 0), (self.line(field, quad + 4), 0)];
-            }
-            let words = self.line::<2>(field, quad % field.bits);
-            let words =
-                if field.bits == 4 { words } else { words.map(|word| word >> (quad / field.bits * field.bits)) };
-            [(words, 0), (words, 4)]
+    /// The block's scales for 2 or 4 rows, and then any minimums, two in a word.
+    pub fn block_words<const ROWS: usize>(&self) -> Vec<Int<'k>> {
+        let planes = self.coding.planes();
+        let words = |plane: usize| {
+            let at = self.block + plane + self.first_row * 2;
+            if ROWS == 4 { at.ints::<2>().to_vec() } else { vec![at.int()] }
         };
-        let fields: Vec<_> = self.coding.planes().fields().map(|field| (field, halves(field))).collect();
-        from_fn(|i| self.join(fields.iter().map(|(field, halves)| (*field, halves[i / 2].0[i % 2], halves[i / 2].1))))
+        [planes.scales].into_iter().chain(self.coding.minimums.then_some(planes.minimums)).flat_map(words).collect()
     }
 
-    /// For each group of the span, how to read the codes of 2 or 4 rows.
-    pub fn affines<const ROWS: usize>(&self) -> Vec<[Affine<'k>; ROWS]> {
+    /// For each group of the span, a word with the rows' group scales, and one with any group minimums.
+    pub fn group_words<const ROWS: usize>(&self) -> Vec<Int<'k>> {
         let (coding, planes) = (self.coding, self.coding.planes());
-        let halves = |plane: usize| -> [Float<'k>; ROWS] {
-            let at = self.block + plane + self.first_row * 2;
-            let words = if ROWS == 4 { at.ints::<2>() } else { [at.int(); 2] };
-            from_fn(|row| (words[row / 2] >> (row % 2 * 16)).half_to_float())
-        };
-        let (scales, minimums) = (halves(planes.scales), coding.minimums.then(|| halves(planes.minimums)));
-        let scales = if coding.halves_scales() { scales.map(|scale| scale * 0.5) } else { scales };
-        let zero = match coding.values {
-            Values::Offset(zero) => f32::from(zero),
-            Values::Table(_) | Values::HalvedTable(_) => 128.0,
-        };
-        let group = |group: usize| {
-            let bytes = |plane: usize| {
-                let at = self.block + plane + (self.index * self.groups() + group) * TILE_ROWS + self.first_row;
-                coding.two_level.then(|| if ROWS == 4 { at.int() } else { at.half() })
-            };
-            let (group_scales, group_minimums) =
-                (bytes(planes.group_scales), minimums.and_then(|_| bytes(planes.group_minimums)));
-            from_fn(|row| {
-                let scale = group_scales.map_or(scales[row], |bytes| scales[row] * bytes.signed_byte(row).to_float());
-                let minimum =
-                    minimums.map(|m| group_minimums.map_or(m[row], |bytes| m[row] * bytes.byte(row).to_float()));
-                let bias = match minimum {
-                    Some(minimum) if zero == 0.0 => minimum,
-                    Some(minimum) => scale.mul_add(-zero, minimum),
-                    None => scale * -zero,
-                };
-                Affine { scale, bias }
+        let words = |group: usize| {
+            let planes = [planes.group_scales].into_iter().chain(coding.minimums.then_some(planes.group_minimums));
+            planes.map(move |plane| {
+                let at = self.block + plane + (self.index * groups(coding) + group) * TILE_ROWS + self.first_row;
+                if ROWS == 4 { at.int() } else { at.half() }
             })
         };
-        (0..self.groups()).map(group).collect()
+        (0..if coding.two_level { groups(coding) } else { 0 }).flat_map(words).collect()
     }
 
     /// Adds the products of four rows with each of the activations' `records`.
     pub fn multiply(&self, records: impl Iterator<Item = Pointer<'k>>, sums: &[Sums<'k>]) {
-        let (quads, affines) = (self.quads(), self.affines::<4>());
-        let group_quads = 8 / self.groups();
+        let (quads, zero) = (self.quads(), f32::from(zero_code(self.coding)));
+        let scalings = scalings::<4>(self.coding, &self.block_words::<4>(), &self.group_words::<4>());
+        let group_quads = 8 / scalings.len();
         for (record, sums) in records.zip(sums) {
-            let x = [record.ints::<4>(), (record + 16).ints::<4>()].concat();
-            let (scale, x_sums) = scale_and_sums(record, self.groups());
-            for (group, affines) in affines.iter().enumerate() {
-                for row in 0..4 {
+            let (x, (x_scale, x_sums)) = (codes(record), scale_and_sums(record, scalings.len()));
+            for (group, scalings) in scalings.iter().enumerate() {
+                for (row, (&Scaling { scale, minimum }, sum)) in scalings.iter().zip(sums).enumerate() {
                     let range = group * group_quads..(group + 1) * group_quads;
                     let dot = range.fold(dot_start(self.k), |dot, quad| dot.add_dot4(quads[quad][row], x[quad]));
-                    affines[row].add_to(sums[row], dot, scale, x_sums[group]);
+                    let bias = match minimum {
+                        Some(minimum) if zero == 0.0 => minimum,
+                        Some(minimum) => scale.mul_add(-zero, minimum),
+                        None => scale * -zero,
+                    };
+                    sum.set(scaled(dot, x_scale).mul_add(scale, bias.mul_add(x_sums[group], sum.get())));
                 }
             }
         }
+    }
+}
+
+/// Groups in a span.
+pub(super) fn groups(coding: Coding) -> usize {
+    SPAN / usize::from(coding.group)
+}
+
+/// The unsigned byte that stands for 0 in what [`decode`] gives.
+pub(super) fn zero_code(coding: Coding) -> u8 {
+    match coding.values {
+        Values::Offset(zero) => zero,
+        Values::Table(_) | Values::HalvedTable(_) => 128,
+    }
+}
+
+/// Turns four codes into unsigned bytes, each of which is its value plus [`zero_code`].
+pub(super) fn decode(coding: Coding, codes: Int<'_>) -> Int<'_> {
+    match coding.values {
+        Values::Offset(_) => codes,
+        Values::Table(table) | Values::HalvedTable(table) => codes.look_up(table.map(|value| value as u8 ^ 0x80)),
+    }
+}
+
+/// Joins and decodes the fields of four codes. Each comes as a word, with the position of the wanted bits in its bytes.
+pub(super) fn join<'k>(coding: Coding, parts: impl Iterator<Item = (Field, Int<'k>, usize)>) -> Int<'k> {
+    let placed = parts.map(|(field, word, position)| {
+        let moved =
+            if position >= field.shift { word >> (position - field.shift) } else { word << (field.shift - position) };
+        if field.bits == 8 { moved } else { moved & (0x0101_0101 * (usize::from(field.mask()) << field.shift)) }
+    });
+    decode(coding, placed.reduce(|a, b| a | b).expect("a coding has a field"))
+}
+
+/// Each group's scalings, from [`Span::block_words`] and [`Span::group_words`].
+pub(super) fn scalings<'k, const ROWS: usize>(
+    coding: Coding,
+    block_words: &[Int<'k>],
+    group_words: &[Int<'k>],
+) -> Vec<[Scaling<'k>; ROWS]> {
+    let half = |index: usize| (block_words[index / 2] >> (index % 2 * 16)).half_to_float();
+    let of_block: [_; ROWS] = from_fn(|row| Scaling {
+        scale: if coding.halves_scales() { half(row) * 0.5 } else { half(row) },
+        minimum: coding.minimums.then(|| half(ROWS + row)),
+    });
+    let of_group = |words: &[Int<'k>]| {
+        from_fn(|row| Scaling {
+            scale: of_block[row].scale * words[0].signed_byte(row).to_float(),
+            minimum: of_block[row].minimum.map(|minimum| minimum * words[1].byte(row).to_float()),
+        })
+    };
+    if coding.two_level {
+        group_words.chunks(1 + usize::from(coding.minimums)).map(of_group).collect()
+    } else {
+        vec![of_block]
     }
 }
 
@@ -160,13 +174,10 @@ pub(super) fn dot_start(k: &Builder) -> Int<'_> {
     k.int(DOT_ORIGIN.to_bits() as usize)
 }
 
-impl<'k> Affine<'k> {
-    /// Adds a group's product, given the integer dot product from [`dot_start`], and the activations' scale and sum.
-    pub fn add_to(self, sum: Variable<'k>, dot: Int<'k>, x_scale: Float<'k>, x_sum: Float<'k>) {
-        // A scale's last two bits are zero, so its product with the origin is exact.
-        let scaled = dot.bits_to_float().mul_add(x_scale, x_scale * -DOT_ORIGIN);
-        sum.set(scaled.mul_add(self.scale, self.bias.mul_add(x_sum, sum.get())));
-    }
+/// A dot product from [`dot_start`], times a scale whose last two bits are zero, as those of weights and of activations
+/// are. Its product with the origin is then exact.
+pub(super) fn scaled<'k>(dot: Int<'k>, scale: Float<'k>) -> Float<'k> {
+    dot.bits_to_float().mul_add(scale, scale * -DOT_ORIGIN)
 }
 
 /// Adds the products of four rows and four columns of float weights with each of the activations at `inputs`.

@@ -71,7 +71,7 @@ impl Writer<'_> {
                 "}".into()
             }
             Statement::Barrier => "workgroupBarrier();".into(),
-            Statement::Mma { .. } => return Err("it needs tensor cores".into()),
+            Statement::Mma { .. } | Statement::Stage { .. } => return Err("it needs tensor cores".into()),
             Statement::Block { op, .. } => return Err(format!("only a CPU has {op:?}")),
         };
         self.line(last_line);

@@ -145,7 +145,9 @@ impl Lowering<'_, '_> {
                 b.switch_to_block(after);
             }
             Statement::Barrier => {}
-            Statement::Mma { .. } => unreachable!("the verifier allows no tensor cores in a kernel with one thread"),
+            Statement::Mma { .. } | Statement::Stage { .. } => {
+                unreachable!("the verifier allows them only in subgroups")
+            }
             Statement::Block { op, addresses, counts } => self.block(*op, addresses, counts)?,
         }
         Ok(())

@@ -41,36 +41,57 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
     let (table, part) = (StepTable::new(&k), k.workgroup(2));
     let (row_count, first_row, first_head) =
         (table.count(op.rows), k.workgroup(0) * plan.rows, k.workgroup(1) * plan.heads);
-    // Rows past the step's count repeat its last row, and their results are dropped.
-    let row_of = |query| (first_row + query / plan.heads).min(row_count - 1);
-    let count = plan.rows * plan.heads;
-    let last = table.row(row_of(k.int(count - 1)));
-    k.when(first_row.below(row_count).and((part * STRETCH).below(last.position + 1)), || {
-        let queries = Queries {
-            k: &k,
-            plan,
-            count,
-            kv_head: first_head / (op.heads / op.kv_heads),
-            last,
-            vectors: k.shared(count * plan.channels * 4),
-            scores: k.shared(count * STRETCH * 4),
-            corrections: k.shared(count * 4),
-            value_scales: (op.cache == CacheType::Q8).then(|| k.shared(STRETCH * 4)),
-        };
+    let (count, last) = (plan.rows * plan.heads, table.row((first_row + (plan.rows - 1)).min(row_count - 1)));
+    let queries = Queries {
+        k: &k,
+        plan,
+        count,
+        kv_head: first_head / (op.heads / op.kv_heads),
+        last,
+        vectors: k.shared(count * plan.channels * 4),
+        scores: k.shared(count * STRETCH * 4),
+        corrections: k.shared(count * 4),
+        value_scales: (op.cache == CacheType::Q8).then(|| k.shared(STRETCH * 4)),
+    };
+    // A short context would leave most parts idle. Then each stretch has a workgroup for each head, which ends sooner.
+    let short = if plan.heads > 1 { plan.parts / plan.heads * STRETCH } else { 0 };
+    k.when(first_row.below(row_count), || {
+        if short > 0 {
+            let alone = Queries { plan: &Plan { heads: 1, ..*plan }, count: 1, ..queries };
+            k.when(last.position.below(short), || {
+                alone.attend(first_row, first_head + part % plan.heads, part / plan.heads)
+            });
+        }
+        k.when(k.int(short).below(last.position + 1), || queries.attend(first_row, first_head, part));
+    });
+    k.finish()
+}
+
+impl<'k> Queries<'k, '_> {
+    fn attend(&self, first_row: Int<'k>, first_head: Int<'k>, part: Int<'k>) {
+        self.k.when((part * STRETCH).below(self.last.position + 1), || self.attend_part(first_row, first_head, part));
+    }
+
+    fn attend_part(&self, first_row: Int<'k>, first_head: Int<'k>, part: Int<'k>) {
+        let Self { k, plan, count, last, .. } = *self;
+        let (op, table, subgroup) = (plan.op, StepTable::new(k), k.shape().subgroup as usize);
+        // Rows past the step's count repeat its last row, and their results are dropped.
+        let row_count = table.count(op.rows);
+        let row_of = |query| (first_row + query / plan.heads).min(row_count - 1);
         let load = |first: usize| {
             let item = (k.thread() + first).min(count * plan.channels - 1);
             let (query, channel) = (item / plan.channels, item % plan.channels);
             let at = (first_head + query % plan.heads) * op.head_width + channel.min(op.head_width - 1);
-            (k.thread() + first, channel.below(op.head_width).select(plan.qkv(&k, row_of(query)).at(at).float(), 0.0))
+            (k.thread() + first, channel.below(op.head_width).select(plan.qkv(k, row_of(query)).at(at).float(), 0.0))
         };
         for (item, value) in (0..count * plan.channels).step_by(STRETCH).map(load).collect::<Vec<_>>() {
-            k.when(item.below(count * plan.channels), || queries.vectors.at(item).set_float(value));
+            k.when(item.below(count * plan.channels), || self.vectors.at(item).set_float(value));
         }
         let positions: Vec<_> = (0..plan.rows).map(|row| table.row(row_of(k.int(row * plan.heads))).position).collect();
         let softmaxes: Vec<_> = (0..count)
-            .step_by(STRETCH / gpu.subgroup)
+            .step_by(STRETCH / subgroup)
             .map(|first| Softmax {
-                query: k.thread() / gpu.subgroup + first,
+                query: k.thread() / subgroup + first,
                 largest: k.variable(HIDDEN),
                 total: k.variable(0.0),
             })
@@ -82,19 +103,19 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
 
         k.repeat(part * STRETCH, last.position + 1, plan.parts * STRETCH, |start| {
             k.barrier();
-            queries.score(start, &positions);
+            self.score(start, &positions);
             k.barrier();
-            softmaxes.iter().for_each(|softmax| k.when(softmax.query.below(count), || queries.weigh(softmax)));
+            softmaxes.iter().for_each(|softmax| k.when(softmax.query.below(count), || self.weigh(softmax)));
             k.barrier();
             for (channel, mix) in &mixes {
-                k.when(channel.below(plan.channels), || queries.mix(start, *channel, mix));
+                k.when(channel.below(plan.channels), || self.mix(start, *channel, mix));
             }
         });
 
-        let partial = |query| plan.partial(&k, first_row + query / plan.heads, first_head + query % plan.heads, part);
+        let partial = |query| plan.partial(k, first_row + query / plan.heads, first_head + query % plan.heads, part);
         let present = (row_count - first_row).min(plan.rows) * plan.heads;
         for Softmax { query, largest, total } in softmaxes {
-            let writes = query.below(present).and((k.thread() % gpu.subgroup).equals(0));
+            let writes = query.below(present).and((k.thread() % subgroup).equals(0));
             k.when(writes, || partial(query).set_floats([largest.get(), total.get()]));
         }
         for (channel, mix) in mixes {
@@ -105,11 +126,8 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
                 });
             }
         }
-    });
-    k.finish()
-}
+    }
 
-impl<'k> Queries<'k, '_> {
     /// How many of the cache's numbers a thread loads at once. Decoding waits on their latency, while prefill is short of
     /// registers, as is a device with narrow subgroups.
     fn in_flight(&self) -> usize {

@@ -3,7 +3,7 @@
 use kernels_ir::layout::padded;
 use kernels_ir::{Builder, Float, Int, Kernel};
 
-use super::{Gpu, HIDDEN, Plan, STRETCH};
+use super::{Gpu, HIDDEN, Plan};
 use crate::gpu::activation::Output;
 use crate::gpu::reduce::sum;
 use crate::gpu::sigmoid;
@@ -15,7 +15,8 @@ pub(super) fn combine(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
     let (table, row) = (StepTable::new(&k), k.workgroup(1));
     let quad = k.workgroup(0) * k.shape().threads as usize + k.thread();
     k.when(row.below(table.count(op.rows)), || {
-        let parts = if plan.parts == 1 { k.int(1) } else { (table.row(row).position / STRETCH + 1).min(plan.parts) };
+        let parts =
+            if plan.parts == 1 { k.int(1) } else { (table.row(row).position / plan.stretch + 1).min(plan.parts) };
         let mut values = if op.head_width.is_multiple_of(4) {
             merge::<4>(&k, plan, row, quad * 4, parts)
         } else {

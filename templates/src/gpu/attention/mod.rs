@@ -9,6 +9,7 @@
 
 mod attend;
 mod combine;
+mod mma;
 mod place;
 
 use kernels_ir::table::PAGE_TOKENS;
@@ -18,12 +19,13 @@ use super::Gpu;
 use crate::cache::KEY_GROUP;
 use crate::ops::{self, CacheType};
 
-/// Positions that a workgroup scores at a time, one for each thread.
+/// A stretch without tensor cores: one position for each thread.
 const STRETCH: usize = 128;
 /// The score of a position that may not be seen. It is finite, so that subtracting it from itself gives no NaN.
 const HIDDEN: f32 = -1e30;
 
 /// How the work is divided, and where the three kernels leave things for each other.
+#[derive(Clone, Copy)]
 struct Plan<'a> {
     op: &'a ops::Attention,
     /// Channels of a key, or positions of a value, in a 16-byte load.
@@ -34,6 +36,8 @@ struct Plan<'a> {
     heads: usize,
     /// Rows that a workgroup takes.
     rows: usize,
+    /// Positions that a workgroup takes at a time.
+    stretch: usize,
     /// Workgroups that share the context of a query. Part `p` takes stretches `p`, `p + parts` and so on.
     parts: usize,
 }
@@ -43,15 +47,20 @@ pub(super) fn attention(gpu: &Gpu, op: &ops::Attention) -> Vec<Kernel> {
     let heads = (1..=8).rfind(|heads| sharing.is_multiple_of(*heads)).unwrap_or(1);
     let per_load = 16 / op.cache.channel_bytes();
     let channels = op.head_width.next_multiple_of(per_load);
+    let with_mma =
+        gpu.tensor_cores && op.cache == CacheType::F16 && op.head_width.is_multiple_of(32) && op.head_width <= 256;
     // A device with narrower subgroups has fewer registers for each thread.
     let most_queries = if channels <= STRETCH { 16 } else { 8 } * gpu.subgroup.min(32) / 32;
+    let (most_queries, stretch) =
+        if with_mma { (mma::QUERIES, mma::stretch(channels)) } else { (most_queries, STRETCH) };
     let (rows, parts) = if op.one_sequence {
         ((most_queries / heads).max(1), 1)
     } else {
         (1, (4 * gpu.processors / (op.rows.capacity * op.heads / heads)).clamp(1, 64))
     };
-    let plan = Plan { op, per_load, channels, heads, rows, parts };
-    vec![place::place(gpu, &plan), attend::attend(gpu, &plan), combine::combine(gpu, &plan)]
+    let plan = Plan { op, per_load, channels, heads, rows, stretch, parts };
+    let attend = if with_mma { mma::attend } else { attend::attend };
+    vec![place::place(gpu, &plan), attend(gpu, &plan), combine::combine(gpu, &plan)]
 }
 
 impl Plan<'_> {

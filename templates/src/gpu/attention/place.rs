@@ -10,7 +10,7 @@ use crate::ops::CacheType;
 use crate::step::StepTable;
 
 /// The largest finite `f16`. The cache stays finite, because attention multiplies stale entries by zero.
-const HALF_MAX: f32 = 65_504.0;
+pub(super) const HALF_MAX: f32 = 65_504.0;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {

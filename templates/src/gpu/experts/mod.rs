@@ -98,7 +98,11 @@ impl Gpu {
     }
 
     pub fn experts(&self, op: &Compute) -> Vec<Kernel> {
-        if op.rows.capacity <= super::MATVEC_ROWS { decode::kernels(self, op) } else { prefill::kernels(self, op) }
+        if op.rows.capacity <= super::products::FEW_ROWS {
+            decode::kernels(self, op)
+        } else {
+            prefill::kernels(self, op)
+        }
     }
 
     pub fn mix(&self, op: &Mix) -> Vec<Kernel> {

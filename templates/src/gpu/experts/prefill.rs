@@ -6,6 +6,7 @@ use kernels_ir::{Builder, Int, Kernel, Pointer};
 use super::{Compute, Gpu};
 use crate::gpu::activation::{self, Output, row_bytes};
 use crate::gpu::matmul::{self, BLOCK_ROWS, BLOCK_TILES, Block, Finish};
+use crate::gpu::mma;
 use crate::ops::{Forms, Matrix};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -16,9 +17,14 @@ enum Stage {
 }
 
 pub(super) fn kernels(gpu: &Gpu, op: &Compute) -> Vec<Kernel> {
-    let quantise = op.bank.down.is_coded().then(|| quantise(gpu, op));
-    let [gate, up, down] = [Stage::Gate, Stage::Up, Stage::Down].map(|stage| product(gpu, op, stage));
-    [gate, up].into_iter().chain(quantise).chain([down]).collect()
+    let mut kernels = if gpu.has_mma_for([op.bank.gate, op.bank.up]) {
+        vec![gated_with_mma(gpu, op)]
+    } else {
+        let halves = [Stage::Gate, Stage::Up].map(|stage| product(gpu, op, stage));
+        halves.into_iter().chain(op.bank.down.is_coded().then(|| quantise(gpu, op))).collect()
+    };
+    kernels.push(if gpu.has_mma_for([op.bank.down]) { down_with_mma(gpu, op) } else { product(gpu, op, Stage::Down) });
+    kernels
 }
 
 /// The list of pairs of the workgroup's task, and its length.
@@ -65,9 +71,61 @@ fn product(gpu: &Gpu, op: &Compute, stage: Stage) -> Kernel {
             },
             finish,
         };
-        block.compute(gpu);
+        block.compute();
     });
     k.finish()
+}
+
+/// A kernel with `blocks` workgroups across the outputs, which runs `each` on blocks of every task's rows. It gets the
+/// block, the expert's weights, and a way to find a row's pair.
+fn with_mma(
+    gpu: &Gpu,
+    op: &Compute,
+    (name, blocks): (String, usize),
+    each: impl for<'k> FnOnce(&'k Builder, &mma::Block<'k>, Pointer<'k>, &dyn Fn(Int<'k>) -> Int<'k>),
+) -> Kernel {
+    /// Workgroups that share a task's list. Most lists are short, and more would only start and end.
+    const STRIDE: usize = 4;
+    let usual_rows = op.pairs() / op.bank.experts;
+    let rows = usual_rows.next_power_of_two().clamp(16, 64);
+    let k = gpu.kernel(name, [STRIDE, blocks, op.slots], mma::Block::THREADS);
+    let ((members, count), staged) = (task(&k, op), mma::Block::staging(&k, rows));
+    k.repeat(k.workgroup(0) * rows, count, STRIDE * rows, |first_row| {
+        let block = mma::Block { k: &k, staged, rows, count: (count - first_row).min(rows) };
+        each(&k, &block, op.weights(&k, k.workgroup(2)), &|row| members.at(first_row + row).int());
+    });
+    k.finish()
+}
+
+fn gated_with_mma(gpu: &Gpu, op: &Compute) -> Kernel {
+    let (bank, tiles) = (op.bank, mma::Block::TILES / 2);
+    let grid = (op.name("gated", &[bank.gate, bank.up]), padded(bank.neurons).div_ceil(tiles * TILE_ROWS));
+    with_mma(gpu, op, grid, |k, block, weights, pair| {
+        let half =
+            |layout, start| mma::Weights { matrix: Matrix { layout, rows: bank.neurons }, cols: bank.width, start };
+        let input = activation::named(k, "in", true, op.rows.capacity, bank.width);
+        let output = Output::named(k, "work_experts", Forms::read_by([bank.down]), op.pairs(), bank.neurons);
+        block.gated(
+            [half(bank.gate, weights), half(bank.up, weights + bank.offsets()[0])],
+            k.workgroup(1) * tiles,
+            &|row| input + pair(row) / bank.used * row_bytes(true, bank.width),
+            (&output, pair),
+        );
+    })
+}
+
+fn down_with_mma(gpu: &Gpu, op: &Compute) -> Kernel {
+    let (bank, tiles) = (op.bank, mma::Block::TILES);
+    let grid = (op.name("down", &[bank.down]), padded(bank.width).div_ceil(tiles * TILE_ROWS));
+    with_mma(gpu, op, grid, |k, block, weights, pair| {
+        let matrix = Matrix { layout: bank.down, rows: bank.width };
+        block.product(
+            mma::Weights { matrix, cols: bank.neurons, start: weights + bank.offsets()[1] },
+            k.workgroup(1) * tiles,
+            &|row| hidden(k, op, true, pair(row)),
+            (&|row| op.result(k, pair(row)), false),
+        );
+    })
 }
 
 fn quantise(gpu: &Gpu, op: &Compute) -> Kernel {

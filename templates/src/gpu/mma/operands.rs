@@ -1,0 +1,102 @@
+//! A thread's shares of an `mma`'s operands, and their product.
+
+use std::array::from_fn;
+
+use kernels_ir::layout::{Coding, Field, SPAN};
+use kernels_ir::{Builder, Float, Int, Pointer};
+
+use super::{Tile, lane};
+use crate::gpu::weights::{CHUNK_SPANS, Scaling, Span, Sums, dot_start, groups, join, scaled, scalings, zero_code};
+
+/// Some adjacent spans of a tile, as they were loaded.
+pub(super) struct Run<'k> {
+    k: &'k Builder,
+    coding: Coding,
+    /// One for the run if it lies in a block, and otherwise one for each span.
+    blocks: Vec<Vec<Int<'k>>>,
+    groups: Vec<Vec<Int<'k>>>,
+    codes: Vec<Vec<Int<'k>>>,
+}
+
+/// One span of a tile, unpacked.
+pub(super) struct Operand<'k> {
+    k: &'k Builder,
+    values: [Int<'k>; 4],
+    scalings: Vec<[Scaling<'k>; 2]>,
+}
+
+/// One span of eight rows of activations.
+pub(super) struct Octet<'k> {
+    codes: [Int<'k>; 2],
+    /// For rows `2t` and `2t + 1`, as many of the record's floats as the weights call for.
+    floats: [Vec<Float<'k>>; 2],
+}
+
+impl<'k> Run<'k> {
+    pub fn load(k: &'k Builder, Tile { coding, start }: Tile<'k>, first: Int<'k>, len: usize) -> Self {
+        let (g, t) = lane(k);
+        let span = |next| Span::new(k, coding, start, first / CHUNK_SPANS, first % CHUNK_SPANS + next, g * 2);
+        let spans: Vec<Span<'k>> = (0..len).map(span).collect();
+        // A thread needs quads `t` and `t + 4`, which share a line unless the codes are whole bytes.
+        let lines = |field: Field| if field.bits == 8 { vec![t, t + 4] } else { vec![t % field.bits] };
+        let codes = |span: &Span<'k>| {
+            let words = |field| lines(field).into_iter().flat_map(move |line| span.line::<2>(field, line));
+            coding.planes().fields().flat_map(words).collect()
+        };
+        Self {
+            k,
+            coding,
+            codes: spans.iter().map(codes).collect(),
+            groups: spans.iter().map(Span::group_words::<2>).collect(),
+            blocks: spans[..if coding.two_level { 1 } else { len }].iter().map(Span::block_words::<2>).collect(),
+        }
+    }
+
+    pub fn words(&mut self) -> impl Iterator<Item = &mut Int<'k>> {
+        self.codes.iter_mut().chain(&mut self.groups).chain(&mut self.blocks).flatten()
+    }
+
+    pub fn unpack(&self, span: usize) -> Operand<'k> {
+        let (coding, words, t) = (self.coding, &self.codes[span], lane(self.k).1);
+        let value = |i: usize| {
+            let parts = coding.planes().fields().enumerate().map(|(index, field)| match field.bits {
+                8 => (field, words[i], 0),
+                4 => (field, words[2 * index + i % 2], i / 2 * 4),
+                bits => (field, words[2 * index + i % 2] >> (t / bits * bits), i / 2 * 4),
+            });
+            // Signed values leave only the minimums to be applied apart. No byte carries into the next.
+            match (join(coding, parts), usize::from(zero_code(coding))) {
+                (bytes, 0) => bytes,
+                (bytes, zero) => (bytes + (128 - zero) * 0x0101_0101) ^ 0x8080_8080,
+            }
+        };
+        let block = &self.blocks[span.min(self.blocks.len() - 1)];
+        Operand { k: self.k, values: from_fn(value), scalings: scalings(coding, block, &self.groups[span]) }
+    }
+}
+
+impl<'k> Octet<'k> {
+    /// `records` are those of rows `g`, `2t` and `2t + 1`.
+    pub fn load(k: &'k Builder, tiles: &[Tile<'k>], [own, even, odd]: [Pointer<'k>; 3]) -> Self {
+        let summed_groups = tiles.iter().filter(|tile| tile.coding.minimums).map(|tile| groups(tile.coding)).max();
+        let floats = |record: Pointer<'k>| match summed_groups {
+            None => vec![(record + SPAN).float()],
+            Some(1) => (record + SPAN).floats::<2>().to_vec(),
+            Some(_) => (record + SPAN).floats::<4>().to_vec(),
+        };
+        Self { codes: (own + lane(k).1 * 8).ints(), floats: [floats(even), floats(odd)] }
+    }
+}
+
+impl<'k> Operand<'k> {
+    pub fn add_product(&self, x: &Octet<'k>, sums: &Sums<'k>) {
+        let groups = self.scalings.len();
+        for (group, (a, b)) in self.values.chunks(4 / groups).zip(x.codes.chunks(2 / groups)).enumerate() {
+            for (index, (dot, sum)) in self.k.mma(a, b, dot_start(self.k)).into_iter().zip(sums).enumerate() {
+                let (Scaling { scale, minimum }, floats) = (self.scalings[group][index / 2], &x.floats[index % 2]);
+                minimum.into_iter().for_each(|minimum| sum.add_product(minimum, floats[groups + group]));
+                sum.add_product(scaled(dot, scale), floats[0]);
+            }
+        }
+    }
+}

@@ -18,7 +18,7 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use templates::Backend;
-use templates::columns::{ColumnGated, ColumnProduct, Factor};
+use templates::columns::{ColumnGated, ColumnProduct, Factor, Halves};
 use templates::cpu::Cpu;
 use templates::ops::{
     Attention, Bank, CacheType, DeltaNet, Experts, Forms, Gated, Matrix, NO_EXPERT, Product, Route, Rows,
@@ -35,6 +35,8 @@ const COLD: usize = 8_704;
 const LAYERS: usize = 8;
 const ONE_ROW: Rows = Rows { capacity: 1, wanted: false };
 const RUNS: usize = 7;
+/// Memory's speed drifts on a shared machine, so skipping and its baseline take turns, and the median ratio counts.
+const ROUNDS: usize = 5;
 const CODED: Forms = Forms { float: false, coded: true };
 
 struct Bench {
@@ -82,7 +84,10 @@ fn main() -> Result<()> {
     }
     if chosen("skipping") {
         for (name, down) in [("Q4_K", weights::Q4_K), ("Q6_K", weights::Q6_K)] {
-            let (whole, (skipping, share)) = (bench.cold_neurons(down)?, bench.skipping(down)?);
+            let round = |_| Ok((bench.cold_neurons(down)?, bench.skipping(down)?));
+            let mut rounds = (0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
+            rounds.sort_by(|a, b| (a.0 / a.1.0).total_cmp(&(b.0 / b.1.0)));
+            let (whole, (skipping, share)) = rounds[ROUNDS / 2];
             let [whole_us, skipping_us] = [whole, skipping].map(|seconds| 1e6 * seconds);
             println!(
                 "cold neurons, {name} down: {whole_us:.0} µs; reading {share:.3} of the bytes, {skipping_us:.0} µs, {:.2} times as fast",
@@ -112,22 +117,28 @@ impl Bench {
         let (mut rng, mut read_bytes, mut dense_bytes) = (StdRng::seed_from_u64(1), 0, 0);
         let mut cold = rand::seq::index::sample(&mut rng, NEURONS, COLD).into_vec();
         cold.sort_unstable();
-        let mut time = |layout: Layout, rows, cols: Vec<usize>, kept: f64, copies, make: fn(Factor) -> Vec<Kernel>| {
+        let mut time = |layout: Layout, rows, cols: Vec<usize>, kept: f64, make: fn(Factor) -> Vec<Kernel>| {
             let Layout::Coded(coding) = layout else { unreachable!("the benchmark's weights are coded") };
             let matrix = Columns::new(coding, rows, &cols);
             let mut bytes: Vec<u8> = matrix.index(&cols).iter().flat_map(|word| word.to_le_bytes()).collect();
             bytes.resize(matrix.len_bytes(), 0x3c);
             let input: Vec<f32> = cols.iter().map(|_| if rng.random_bool(kept) { 1.0 } else { 0.0 }).collect();
-            read_bytes += copies * (matrix.codes_offset() + input.iter().sum::<f32>() as usize * matrix.column_bytes());
-            dense_bytes += copies * layout.matrix_bytes(rows, cols.len());
+            read_bytes += matrix.codes_offset() + input.iter().sum::<f32>() as usize * matrix.column_bytes();
+            dense_bytes += layout.matrix_bytes(rows, cols.len());
             let input: Vec<u8> = input.iter().flat_map(|x| x.to_le_bytes()).collect();
             let turns = Some(Turns("weights", vec![bytes; LAYERS]));
-            self.time(make(Factor { matrix, dense_bytes: Some(0) }), 1, 1, &[("in_float", &input)], turns)
+            self.time(
+                make(Factor { matrix, dense_bytes: Some(0), cores: self.pool.threads() }),
+                1,
+                2,
+                &[("in_float", &input)],
+                turns,
+            )
         };
-        let gated = |factor| Cpu::column_gated(&ColumnGated { rows: ONE_ROW, gate: factor, up: factor });
+        let gated = |factor| Cpu::column_gated(&ColumnGated { rows: ONE_ROW, halves: Halves::Stacked(factor) });
         let product = |factor| Cpu::column_product(&ColumnProduct { rows: ONE_ROW, factor, accumulate: false });
         let seconds =
-            time(weights::Q4_K, COLD, (0..COLS).collect(), 0.63, 2, gated)? + time(down, COLS, cold, 0.46, 1, product)?;
+            time(weights::Q4_K, 2 * COLD, (0..COLS).collect(), 0.63, gated)? + time(down, COLS, cold, 0.46, product)?;
         Ok((seconds, read_bytes as f64 / dense_bytes as f64))
     }
 

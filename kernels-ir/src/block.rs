@@ -54,7 +54,8 @@ pub enum BlockOp {
     /// `out, sums, matrix, choices; first_row, rows, stored_rows, scales_offset`: adds to `out` the products of some rows
     /// of one block of a [`crate::layout::Columns`] with the columns that a [`Choice`] lists for each of its groups.
     ///
-    /// The rows are whole runs. One more choice follows the block's own. `sums` has a zero for each row, before and after.
+    /// The rows are whole runs. One more choice follows the block's own. `sums` has a zero for each row, before and
+    /// after, and then a word of scratch for each.
     ColumnProduct(Coding),
 }
 

@@ -12,9 +12,11 @@ pub const COUNTER_BYTES: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Factor {
     pub matrix: Columns,
-    /// With this, a column is skipped when the magnitude of its activation is below the float `threshold`. Decoding then
-    /// adds to `counters`, and counts this many bytes a row for skipping nothing.
+    /// With this, a column is skipped when the magnitude of its activation is below the float `threshold`, except at a
+    /// sequence's first position. Decoding then adds to `counters`, and counts this many bytes a row for skipping nothing.
     pub dense_bytes: Option<usize>,
+    /// The target's, for which decoding is divided. Any number of threads can run it.
+    pub cores: usize,
 }
 
 /// Multiplies `in_float`, which has a value for each stored column, by `weights0`, into the rows of `out`.
@@ -26,12 +28,20 @@ pub struct ColumnProduct {
     pub accumulate: bool,
 }
 
-/// `silu(weights0 × in_float) × (weights1 × in_float)`, into `out_float`. Only the CPU runs it.
+/// `silu(gate × in_float) × (up × in_float)`, into `out_float`. Only the CPU runs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ColumnGated {
     pub rows: Rows,
-    pub gate: Factor,
-    pub up: Factor,
+    pub halves: Halves,
+}
+
+/// How `gate` and `up` are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Halves {
+    /// `weights0` has the rows of `gate`, padded, and then those of `up`.
+    Stacked(Factor),
+    /// As `weights0` and `weights1`.
+    Apart([Factor; 2]),
 }
 
 /// A [`ColumnProduct`] for decoding on a GPU. It skips nothing, and the matrix's index is a constant of its kernel.

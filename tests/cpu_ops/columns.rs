@@ -3,11 +3,11 @@
 use engine::cpu::Isa;
 use kernels_ir::layout::{BAND_ROWS, Coding, Columns, Layout, Row, padded};
 use rand::Rng;
-use templates::columns::{ColumnGated, ColumnProduct, Factor};
+use templates::columns::{ColumnGated, ColumnProduct, Factor, Halves};
 use templates::cpu::Cpu;
 
 use crate::products::random_matrix;
-use crate::rig::{Rig, STEPS, all_rows, assert_close, dot, quantised, sigmoid};
+use crate::rig::{Rig, STEPS, StepRow, all_rows, assert_close, dot, quantised, sigmoid};
 use crate::weights::{LAYOUTS, Q4_K, Q6_K, Q8_0};
 
 const DENSE_BYTES: usize = 3 << 30;
@@ -51,6 +51,13 @@ impl Packed {
     }
 }
 
+/// Starts a step with a row at each of these positions.
+fn reset_at(rig: &mut Rig, positions: &[usize]) {
+    rig.reset(positions.len());
+    let rows: Vec<_> = positions.iter().map(|&position| StepRow { position, ..StepRow::default() }).collect();
+    rig.set_table(&rows, &[], &[vec![]]);
+}
+
 pub fn packing_columns_can_be_undone() {
     let mut rig = Rig::new(Isa::Portable);
     for (name, layout) in LAYOUTS.into_iter().filter(|(_, layout)| layout.is_coded()) {
@@ -73,21 +80,43 @@ pub fn chosen_columns_of_every_coding_multiply(isa: Isa) {
             let cols: Vec<usize> = (256..1280).filter(|_| rig.rng.random_bool(share)).collect();
             let packed = Packed::new(&random_matrix(&mut rig, layout, rows, 1536), cols);
             let (input, start) = (rig.random_rows(count.min(19), packed.cols.len()), rig.random(rows));
-            let factor = Factor { matrix: packed.matrix, dense_bytes: (threshold > 0.0).then_some(DENSE_BYTES) };
+            let factor =
+                Factor { matrix: packed.matrix, dense_bytes: (threshold > 0.0).then_some(DENSE_BYTES), cores: 8 };
             let op = ColumnProduct { rows: all_rows(capacity), factor, accumulate: index % 2 == 0 };
-            rig.reset(input.len());
+            reset_at(&mut rig, &Vec::from_iter((0..input.len()).map(|row| row ^ 1)));
             rig.set("weights0", &packed.bytes);
             rig.set_floats("threshold", &[threshold]);
             rig.set_rows("in_float", &input, capacity);
             rig.set_rows("out", &vec![start.clone(); input.len()], capacity);
             rig.run(Cpu::column_product(&op));
-            let expect = |x: &Vec<f32>| {
-                let products = packed.expect(x, threshold).into_iter().zip(&start);
+            let expect = |(row, x): (usize, &Vec<f32>)| {
+                // The second row is a sequence's first, which skips nothing.
+                let products = packed.expect(x, if row == 1 { 0.0 } else { threshold }).into_iter().zip(&start);
                 products.map(|(product, start)| if op.accumulate { product + start } else { product }).collect()
             };
-            let expected: Vec<Vec<f32>> = input.iter().map(expect).collect();
+            let expected: Vec<Vec<f32>> = input.iter().enumerate().map(expect).collect();
             assert_close(&rig.rows("out", input.len(), padded(rows)), &expected, 2e-5, &format!("{name}: {op:?}"));
         }
+    }
+}
+
+/// Columns of a few kilobytes are taken in passes of eight.
+pub fn long_columns_multiply_however_many_a_group_has(isa: Isa) {
+    let mut rig = Rig::new(isa);
+    for (name, layout) in LAYOUTS {
+        let Some(coding) = coding(layout) else { continue };
+        let (few, rows) = (random_matrix(&mut rig, layout, 67, 512), 8 * 3000 / usize::from(coding.bits));
+        let packed = Packed::new(&Vec::from_iter(few.into_iter().cycle().take(rows)), (0..512).collect());
+        let counts = [32, 0, 1, 4, 5, 8, 9, 0, 0, 13, 17, 21, 25, 29, 3, 12];
+        let kept = |(col, x): (usize, f32)| if col % 32 < counts[col / 32] { x + x.signum() } else { 0.1 };
+        let input: Vec<f32> = rig.random(512).into_iter().enumerate().map(kept).collect();
+        reset_at(&mut rig, &[1]);
+        rig.set("weights0", &packed.bytes);
+        rig.set_floats("threshold", &[0.5]);
+        rig.set_rows("in_float", std::slice::from_ref(&input), 1);
+        let factor = Factor { matrix: packed.matrix, dense_bytes: Some(DENSE_BYTES), cores: 2 };
+        rig.run(Cpu::column_product(&ColumnProduct { rows: all_rows(1), factor, accumulate: false }));
+        assert_close(&rig.rows("out", 1, padded(rows)), &[packed.expect(&input, 0.5)], 2e-5, name);
     }
 }
 
@@ -101,7 +130,7 @@ pub fn extreme_columns_do_not_saturate(isa: Isa) {
         rig.reset(2);
         rig.set("weights0", &packed.bytes);
         rig.set_rows("in_float", &input, 2);
-        let factor = Factor { matrix: packed.matrix, dense_bytes: None };
+        let factor = Factor { matrix: packed.matrix, dense_bytes: None, cores: 2 };
         rig.run(Cpu::column_product(&ColumnProduct { rows: all_rows(2), factor, accumulate: false }));
         assert_close(&rig.rows("out", 2, 32), &input.map(|x| packed.expect(&x, 0.0)), 2e-5, name);
     }
@@ -109,13 +138,15 @@ pub fn extreme_columns_do_not_saturate(isa: Isa) {
 
 pub fn skipped_bytes_are_counted_and_play_no_part(isa: Isa) {
     let (mut rig, threshold) = (Rig::new(isa), 0.3);
-    for layouts in [[Q4_K, Q6_K], [Q8_0, Q4_K]] {
-        let mut halves =
-            layouts.map(|layout| Packed::new(&random_matrix(&mut rig, layout, 300, 1280), (0..1280).collect()));
+    // One matrix has the rows of both halves, the first being padded.
+    for (layouts, rows) in [(&[Q4_K, Q6_K][..], 280), (&[Q8_0, Q4_K], 280), (&[Q4_K], 288 + 280)] {
+        let packed = |&layout| Packed::new(&random_matrix(&mut rig, layout, rows, 1280), (0..1280).collect());
+        let mut halves: Vec<Packed> = layouts.iter().map(packed).collect();
         let input = rig.random(1280);
-        let [gates, ups] = halves.each_ref().map(|half| half.expect(&input, threshold));
+        let products: Vec<f32> = halves.iter().flat_map(|half| half.expect(&input, threshold)).collect();
+        let (gates, ups) = (&products[..280], &products[products.len() - 280..]);
         let expected: Vec<f32> = gates.iter().zip(ups).map(|(&gate, up)| gate * sigmoid(gate) * up).collect();
-        rig.reset(2);
+        reset_at(&mut rig, &[1, 2]);
         let mut read_bytes = 0;
         for (index, Packed { matrix, bytes, .. }) in halves.iter_mut().enumerate() {
             read_bytes += matrix.codes_offset();
@@ -127,12 +158,16 @@ pub fn skipped_bytes_are_counted_and_play_no_part(isa: Isa) {
         rig.set_floats("threshold", &[threshold]);
         rig.set("counters", &[0; Cpu::COUNTERS_BYTES]);
         rig.set_rows("in_float", &[input.clone(), input], 2);
-        let [gate, up] = halves.each_ref().map(|half| Factor { matrix: half.matrix, dense_bytes: Some(DENSE_BYTES) });
-        rig.run(Cpu::column_gated(&ColumnGated { rows: all_rows(2), gate, up }));
-        assert_close(&rig.rows("out_float", 2, 320), &[expected.clone(), expected], 5e-5, "the gated product");
+        let factor = |half: &Packed| Factor { matrix: half.matrix, dense_bytes: Some(DENSE_BYTES), cores: 2 };
+        let stored = match &halves[..] {
+            [gate, up] => Halves::Apart([gate, up].map(factor)),
+            _ => Halves::Stacked(factor(&halves[0])),
+        };
+        rig.run(Cpu::column_gated(&ColumnGated { rows: all_rows(2), halves: stored }));
+        assert_close(&rig.rows("out_float", 2, 288), &[expected.clone(), expected], 5e-5, "the gated product");
         let counts: Vec<usize> =
             rig.words("counters").chunks(2).map(|w| w[0] as usize + ((w[1] as usize) << 32)).collect();
         let total = |first: usize| counts[first..].iter().step_by(2).sum::<usize>();
-        assert_eq!([total(0), total(1)], [2 * read_bytes, 4 * DENSE_BYTES]);
+        assert_eq!([total(0), total(1)], [2 * read_bytes, 2 * halves.len() * DENSE_BYTES]);
     }
 }

@@ -26,6 +26,7 @@ const ON_EVERY_PATH: Named<fn(Isa)> = named![
     attention::prefill_attends_causally,
     columns::chosen_columns_of_every_coding_multiply,
     columns::extreme_columns_do_not_saturate,
+    columns::long_columns_multiply_however_many_a_group_has,
     columns::skipped_bytes_are_counted_and_play_no_part,
     delta_net::decoding_keeps_each_sequence_in_its_slot,
     delta_net::prefill_carries_the_state_between_chunks,

@@ -4,18 +4,21 @@
 //! rewrites such matrices as tiles for prefill, and skips nothing.
 
 use artifact::{Contents, Probe, Slice};
-use kernels_ir::layout::{TILE_ROWS, padded};
+use kernels_ir::layout::{Columns, Layout, TILE_ROWS, padded};
 use models::graph::Ffn;
-use templates::columns::{ColumnGated, ColumnProduct, Factor, HotProduct, Sample, Spread, Tile};
+use templates::columns::{ColumnGated, ColumnProduct, Factor, Halves, HotProduct, Sample, Spread, Tile};
 use templates::cpu::Cpu;
 use templates::ops::Forms;
 
 use super::Pass;
 use super::assembler::{Arg, Device};
 use super::ffn::selections;
-use crate::pack::{Item, Selection, count, joined};
+use crate::pack::{Item, Selection, count, joined, stacked};
 use crate::plan::{Part, Site};
 use crate::sparsity::{Input, SAMPLE_ROWS};
+
+/// About what one core reads. A target has only their total.
+const CORE_GBPS: f64 = 7.0;
 
 impl Pass<'_, '_> {
     pub(super) fn skips(&self, part: &Part) -> bool {
@@ -31,8 +34,17 @@ impl Pass<'_, '_> {
 
     pub(super) fn scattered_items(&self, op: &Ffn, part: &Part) -> Vec<Item> {
         let [gate, up, down] = selections(self.graph, op, &part.units);
-        let half = if self.skips(part) { Item::Columns } else { Item::Tiles };
-        vec![half(gate), half(up), Item::Columns(down)]
+        let halves = match self.skips(part) {
+            true if self.stacks(op) => vec![Item::Stacked([gate, up])],
+            true => vec![Item::Columns(gate), Item::Columns(up)],
+            false => vec![Item::Tiles(gate), Item::Tiles(up)],
+        };
+        halves.into_iter().chain([Item::Columns(down)]).collect()
+    }
+
+    /// Whether `gate` and `up` can be one matrix. Memory delivers its longer columns a tenth faster.
+    fn stacks(&self, op: &Ffn) -> bool {
+        self.graph.tensor(op.gate).layout == self.graph.tensor(op.up).layout
     }
 
     /// Computes a part of the `block`th block from the activation `normed`.
@@ -45,35 +57,45 @@ impl Pass<'_, '_> {
     ) {
         let (rows, skips, [gate, up, down]) = (self.rows, self.skips(part), selections(self.graph, op, &part.units));
         let float = Forms { float: true, coded: false };
+        let (halves, down_weights) = ([gate, up], weights[weights.len() - 1]);
         match device {
             Device::Cpu if skips => {
-                let op = ColumnGated { rows, gate: self.factor(&gate, true), up: self.factor(&up, true) };
+                let op = match self.stacks(op) {
+                    true => ColumnGated { rows, halves: Halves::Stacked(self.factor(&halves, true)) },
+                    false => ColumnGated { rows, halves: Halves::Apart(halves.map(|half| self.factor(&[half], true))) },
+                };
                 let mut args = self.skipping_args(block, Input::Channels, self.graph.width);
-                args.extend([("weights0", Arg::Slice(weights[0])), ("weights1", Arg::Slice(weights[1]))]);
+                let stored = weights[..weights.len() - 1].iter().map(|&slice| Arg::Slice(slice));
+                args.extend(["weights0", "weights1"].into_iter().zip(stored));
                 args.extend([("in", Arg::Scratch("normed")), ("out", Arg::Scratch("hidden"))]);
                 self.asm.run_on_cpu(&op, Cpu::column_gated, &args);
             }
             Device::Gpu(gpu) if skips => {
-                let tiles = [self.tile(gpu, &gate, weights[0], "tiles0"), self.tile(gpu, &up, weights[1], "tiles1")];
+                let tiles = if self.stacks(op) {
+                    let both = self.tile(gpu, stacked(self.graph, &halves), weights[0], "tiles0");
+                    [0, 1].map(|half| both.part(half * both.len_bytes / 2, both.len_bytes / 2))
+                } else {
+                    [0, 1].map(|i| self.tile(gpu, halves[i].columns(self.graph), weights[i], &format!("tiles{i}")))
+                };
                 self.gated(device, op, &part.units, &tiles, float);
             }
             _ => self.gated(device, op, &part.units, weights, float),
         }
         let matrix = down.columns(self.graph);
-        let mut args = vec![("in", Arg::Scratch("hidden")), ("weights0", Arg::Slice(weights[2]))];
+        let mut args = vec![("in", Arg::Scratch("hidden")), ("weights0", Arg::Slice(down_weights))];
         match device {
             Device::Cpu => {
                 args.push(("out", Arg::Scratch(out)));
                 if skips {
                     args.extend(self.skipping_args(block, Input::Neurons, matrix.cols));
                 }
-                let op = ColumnProduct { rows, factor: self.factor(&down, skips), accumulate };
+                let op = ColumnProduct { rows, factor: self.factor(&[down], skips), accumulate };
                 self.asm.run_on_cpu(&op, Cpu::column_product, &args);
             }
             Device::Gpu(gpu) if self.is_prefill() => {
                 args.push(("out", Arg::Scratch("spread")));
                 self.asm.run_on_gpu(gpu, &Spread { rows, matrix }, |backend, op| vec![backend.spread(op)], &args);
-                let tiles = self.tile(gpu, &down, weights[2], "tiles0");
+                let tiles = self.tile(gpu, matrix, down_weights, "tiles0");
                 let whole = Selection::cols(self.graph, op.down, joined(Some(0..matrix.width())));
                 self.product(device, rows, "spread", &[(&whole, tiles)], (out, accumulate));
             }
@@ -85,17 +107,19 @@ impl Pass<'_, '_> {
         }
     }
 
-    fn factor(&self, part: &Selection, skips: bool) -> Factor {
-        let (tensor, matrix) = (self.graph.tensor(part.tensor), part.columns(self.graph));
-        let dense_bytes =
-            tensor.layout.tile_bytes(tensor.cols) * count(&part.rows) * matrix.cols / (tensor.cols * TILE_ROWS);
-        Factor { matrix, dense_bytes: skips.then_some(dense_bytes) }
+    /// For parts that are stored as one matrix.
+    fn factor(&self, parts: &[Selection], skips: bool) -> Factor {
+        let (tensor, matrix) = (self.graph.tensor(parts[0].tensor), stacked(self.graph, parts));
+        let rows = parts.len() * count(&parts[0].rows);
+        let dense_bytes = tensor.layout.tile_bytes(tensor.cols) * rows * matrix.cols / (tensor.cols * TILE_ROWS);
+        let cores = (self.plan.host.read_gbps / CORE_GBPS).ceil() as usize;
+        Factor { matrix, dense_bytes: skips.then_some(dense_bytes), cores }
     }
 
     /// Rewrites a matrix as tiles, in the scratch buffer of this name.
-    fn tile(&mut self, gpu: usize, part: &Selection, weights: Slice, name: &str) -> Slice {
-        let (matrix, layout) = (part.columns(self.graph), self.graph.tensor(part.tensor).layout);
-        let tiles = self.asm.scratch(Device::Gpu(gpu), name, layout.matrix_bytes(matrix.rows, matrix.width()) as u64);
+    fn tile(&mut self, gpu: usize, matrix: Columns, weights: Slice, name: &str) -> Slice {
+        let len_bytes = Layout::Coded(matrix.coding).matrix_bytes(matrix.rows, matrix.width());
+        let tiles = self.asm.scratch(Device::Gpu(gpu), name, len_bytes as u64);
         let args = [("weights0", Arg::Slice(weights)), ("out", Arg::Slice(tiles))];
         self.asm.run_on_gpu(gpu, &Tile { matrix }, |backend, op| vec![backend.tile(op)], &args);
         tiles

@@ -1,6 +1,6 @@
 //! Packs the parts of tensors that are stored by column.
 
-use kernels_ir::layout::{BAND_ROWS, Columns, Layout, Row};
+use kernels_ir::layout::{BAND_ROWS, Columns, Layout, Row, padded};
 use models::Model;
 use models::graph::Graph;
 
@@ -17,21 +17,34 @@ impl Selection {
         let Layout::Coded(coding) = graph.tensor(self.tensor).layout else { panic!("floats are not stored by column") };
         Columns::new(coding, count(&self.rows), &self.listed_cols())
     }
+}
 
-    pub(super) fn pack_columns(&self, model: &Model, out: &mut [u8]) -> Result<(), CompileError> {
-        let (tensor, matrix, cols) = (model.graph.tensor(self.tensor), self.columns(&model.graph), self.listed_cols());
-        out.fill(0);
-        out.as_chunks_mut().0.iter_mut().zip(matrix.index(&cols)).for_each(|(bytes, word)| *bytes = word.to_le_bytes());
-        let indices: Vec<usize> = self.rows.iter().cloned().flatten().collect();
-        let mut rows = vec![Row::zeros(tensor.layout, tensor.cols); BAND_ROWS];
-        for (band, indices) in indices.chunks(BAND_ROWS).enumerate() {
-            let rows = &mut rows[..indices.len()];
-            rows.iter_mut().zip(indices).for_each(|(row, &index)| model.read_row(self.tensor, index, row));
-            if !rows.iter().all(Row::is_finite) {
-                return Err(CompileError::NotFinite(tensor.name.clone()));
+/// The arrangement of parts that are alike but for their tensors, one below another.
+pub(crate) fn stacked(graph: &Graph, parts: &[Selection]) -> Columns {
+    let first = parts[0].columns(graph);
+    Columns { rows: (parts.len() - 1) * padded(first.rows) + first.rows, ..first }
+}
+
+pub(super) fn pack(model: &Model, parts: &[Selection], out: &mut [u8]) -> Result<(), CompileError> {
+    let (matrix, cols) = (stacked(&model.graph, parts), parts[0].listed_cols());
+    out.fill(0);
+    out.as_chunks_mut().0.iter_mut().zip(matrix.index(&cols)).for_each(|(bytes, word)| *bytes = word.to_le_bytes());
+    let indices: Vec<usize> = parts[0].rows.iter().cloned().flatten().collect();
+    let (shape, part_rows) = (model.graph.tensor(parts[0].tensor), padded(indices.len()));
+    let zeros = Row::zeros(shape.layout, shape.cols);
+    let mut rows = vec![zeros.clone(); BAND_ROWS];
+    for first in (0..matrix.rows).step_by(BAND_ROWS) {
+        for (row, place) in rows.iter_mut().zip(first..) {
+            let Some((part, &index)) = parts.get(place / part_rows).zip(indices.get(place % part_rows)) else {
+                row.clone_from(&zeros);
+                continue;
+            };
+            model.read_row(part.tensor, index, row);
+            if !row.is_finite() {
+                return Err(CompileError::NotFinite(model.graph.tensor(part.tensor).name.clone()));
             }
-            matrix.pack_band(&cols, band * BAND_ROWS, rows, out);
         }
-        Ok(())
+        matrix.pack_band(&cols, first, &rows, out);
     }
+    Ok(())
 }

@@ -8,6 +8,7 @@ mod write;
 
 use std::ops::Range;
 
+pub(crate) use columns::stacked;
 use kernels_ir::layout::padded;
 use models::graph::{Graph, TensorId};
 use serde::{Deserialize, Serialize};
@@ -46,6 +47,9 @@ pub(crate) enum Item {
     Words(Vec<u32>),
     /// Stored by column. The tensor is coded, and the columns are any of its own.
     Columns(Selection),
+    /// Stored by column as one matrix, in which the second's rows follow the first's, once those are padded. They have
+    /// the same layout, rows and columns.
+    Stacked([Selection; 2]),
 }
 
 /// Some rows and columns of a tensor.
@@ -93,11 +97,21 @@ impl Selection {
 }
 
 impl Item {
+    /// The parts of tensors that it holds.
+    fn selections(&self) -> &[Selection] {
+        match self {
+            Self::Tiles(part) | Self::Floats(part) | Self::Columns(part) => std::slice::from_ref(part),
+            Self::Stacked(parts) => parts,
+            Self::Frequencies | Self::Words(_) => &[],
+        }
+    }
+
     pub fn len_bytes(&self, graph: &Graph) -> u64 {
         let len_bytes = match self {
             Self::Tiles(part) => graph.tensor(part.tensor).layout.matrix_bytes(count(&part.rows), count(&part.cols)),
             Self::Floats(part) => 4 * count(&part.rows) * count(&part.cols),
             Self::Columns(part) => part.columns(graph).len_bytes(),
+            Self::Stacked(parts) => stacked(graph, parts).len_bytes(),
             Self::Words(words) => 4 * words.len(),
             Self::Frequencies => 4 * padded(graph.rotary.frequencies.len().max(1)),
         };

@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use artifact::{Artifact, ArtifactError};
-use kernels_ir::layout::{Columns, FloatType, Layout, Row, TILE_ROWS, unpack_row};
+use kernels_ir::layout::{Columns, FloatType, Layout, Row, TILE_ROWS, padded, unpack_row};
 use models::Weights;
 use models::graph::{Graph, TensorId};
 
-use super::{Catalog, Item, Runs, count, joined};
+use super::{Catalog, Item, Runs, count, joined, stacked};
 
 pub(crate) struct Unpacker {
     artifact: Artifact,
@@ -46,7 +46,7 @@ impl Unpacker {
         for (section, listed) in catalog.sections.iter().enumerate() {
             let (len_bytes, mut offset) = (artifact.section(&listed.name)?.len(), 0);
             for item in &listed.items {
-                if let Item::Tiles(part) | Item::Floats(part) | Item::Columns(part) = item {
+                for (index, part) in item.selections().iter().enumerate() {
                     let tensor = graph.tensors.get_mut(part.tensor.0 as usize).ok_or_else(incomplete)?;
                     let is_tiles = matches!(item, Item::Tiles(_));
                     let (unit, cols) = (if is_tiles { tensor.layout.block_cols() } else { 1 }, tensor.cols);
@@ -62,16 +62,22 @@ impl Unpacker {
                     }
                     let form = match item {
                         Item::Tiles(_) => Form::Tiles(part.blocks(graph)),
-                        Item::Columns(_) if !tensor.layout.is_coded() || part.cols.is_empty() => {
-                            return Err(incomplete());
+                        Item::Columns(_) | Item::Stacked(_) => {
+                            let (first, layout) = (&item.selections()[0], tensor.layout);
+                            let alike = (graph.tensor(first.tensor).layout, &first.rows, &first.cols)
+                                == (layout, &part.rows, &part.cols);
+                            if !layout.is_coded() || part.cols.is_empty() || !alike {
+                                return Err(incomplete());
+                            }
+                            Form::Columns(stacked(graph, item.selections()), part.listed_cols().into())
                         }
-                        Item::Columns(_) => Form::Columns(part.columns(graph), part.listed_cols().into()),
                         _ => {
                             tensor.layout = Layout::Float(FloatType::F32);
                             Form::Floats
                         }
                     };
-                    let mut piece = Piece { section, offset, first_row: 0, cols: part.cols.clone(), form };
+                    let first_row = index * padded(count(&part.rows));
+                    let mut piece = Piece { section, offset, first_row, cols: part.cols.clone(), form };
                     for run in &part.rows {
                         pieces[part.tensor.0 as usize].push((run.clone(), piece.clone()));
                         piece.first_row += run.len();

@@ -48,7 +48,7 @@ fn jobs<'a>(model: &Model, item: &'a Item) -> impl Iterator<Item = Job<'a>> + us
     let total_bytes = item.len_bytes(&model.graph) as usize;
     let tile_bytes = match item {
         Item::Tiles(part) => model.graph.tensor(part.tensor).layout.tile_bytes(count(&part.cols)),
-        Item::Floats(_) | Item::Frequencies | Item::Words(_) | Item::Columns(_) => total_bytes,
+        Item::Floats(_) | Item::Frequencies | Item::Words(_) | Item::Columns(_) | Item::Stacked(_) => total_bytes,
     };
     let job_bytes = JOB_BYTES.next_multiple_of(tile_bytes);
     let job =
@@ -60,7 +60,7 @@ impl Job<'_> {
     fn pack(&self, model: &Model, out: &mut [u8]) -> Result<(), CompileError> {
         let floats = match self.item {
             Item::Tiles(part) => return self.pack_tiles(model, part, out),
-            Item::Columns(part) => return part.pack_columns(model, out),
+            Item::Columns(_) | Item::Stacked(_) => return super::columns::pack(model, self.item.selections(), out),
             Item::Words(words) => words.iter().copied().map(f32::from_bits).collect(),
             Item::Frequencies => model.graph.rotary.frequencies.clone(),
             Item::Floats(part) => {

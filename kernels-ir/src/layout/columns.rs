@@ -97,8 +97,7 @@ impl Columns {
         self.stored_rows() / self.coding.run_rows() * self.coding.run_bytes()
     }
 
-    /// A product reads up to 32 columns side by side. At a round distance they would share a few sets of the CPU's
-    /// cache, which makes it a fifth slower.
+    /// A product reads several columns side by side. At a round distance they would share a few sets of the CPU's cache.
     pub const fn column_stride(self) -> usize {
         self.column_bytes() + if self.column_bytes().is_multiple_of(1024) { LINE_BYTES } else { 0 }
     }

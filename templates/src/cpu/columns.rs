@@ -4,13 +4,15 @@ use kernels_ir::layout::{Columns, Layout, SPAN, padded};
 use kernels_ir::{BlockOp, Builder, Choice, CodedSpan, Int, Kernel, Pointer};
 
 use super::{Cpu, LIGHT_ROWS, each_row, routine, scale_rows, with_batch};
-use crate::columns::{COUNTER_BYTES, ColumnGated, ColumnProduct, Factor, Sample, group_columns};
+use crate::columns::{COUNTER_BYTES, ColumnGated, ColumnProduct, Factor, Halves, Sample, group_columns};
 use crate::ops::Rows;
+use crate::step::StepTable;
 
 /// Work items that choose a row's columns, at most.
 const CHOOSERS: usize = 8;
 /// Decoding divides a matrix among work items by its columns, so that each reads long runs of memory. Every item adds
-/// a row of partial sums to write and read, which limits their number.
+/// a row of partial sums to write and read, so there are only enough to keep the cores evenly busy.
+const LEAST_CHUNKS: usize = 4;
 const MOST_CHUNKS: usize = 16;
 const LEAST_CHUNK_BYTES: usize = 128 << 10;
 /// Prefill divides a matrix by its rows instead. This many of them, by [`STEP_COLS`], stay in the second-level cache.
@@ -32,7 +34,7 @@ impl Cpu {
 
     pub fn column_product(op: &ColumnProduct) -> Vec<Kernel> {
         let work = Work { rows: op.rows, factor: op.factor, index: 0 };
-        let sum = work.finish("column_sum", "out", |k, row, first, len, out| {
+        let sum = work.finish("column_sum", ("out", padded(op.factor.matrix.rows)), |k, row, first, len, out| {
             if !op.accumulate {
                 k.block(BlockOp::Clear, &[out], &[len]);
             }
@@ -42,18 +44,22 @@ impl Cpu {
     }
 
     pub fn column_gated(op: &ColumnGated) -> Vec<Kernel> {
-        let [gate, up] = [(op.gate, 0), (op.up, 1)].map(|(factor, index)| Work { rows: op.rows, factor, index });
-        let gated = gate.finish("column_gated", "out_float", |k, row, first, len, out| {
-            let [gates, ups] = [gate, up].map(|work| {
+        let work = |factor, index| Work { rows: op.rows, factor, index };
+        let (works, width, up_start) = match op.halves {
+            Halves::Stacked(both) => (vec![work(both, 0)], padded(both.matrix.rows) / 2, padded(both.matrix.rows) / 2),
+            Halves::Apart([gate, up]) => (vec![work(gate, 0), work(up, 1)], padded(gate.matrix.rows), 0),
+        };
+        let gated = works[0].finish("column_gated", ("out_float", width), |k, row, first, len, out| {
+            let [gates, ups] = [(works[0], 0), (works[works.len() - 1], up_start)].map(|(work, start)| {
                 let sums = k.shared(4 * PART_ROWS);
                 k.block(BlockOp::Clear, &[sums], &[len]);
-                work.add_parts(k, row, first, len, sums);
+                work.add_parts(k, row, first + start, len, sums);
                 sums
             });
             k.block(BlockOp::SwiGlu, &[gates, ups], &[len]);
             scale_rows(k, [out, gates], [0, 0], 1, len, 1.0, false);
         });
-        vec![gate.choose(), up.choose(), gate.multiply(), up.multiply(), gated]
+        works.iter().map(|work| work.choose()).chain(works.iter().map(|work| work.multiply())).chain([gated]).collect()
     }
 
     pub fn sample(op: &Sample) -> Kernel {
@@ -82,8 +88,8 @@ impl Work {
     /// The blocks in a chunk of columns, and the number of chunks.
     fn chunks(self) -> (usize, usize) {
         let matrix = self.matrix();
-        let wanted =
-            if self.is_decoding() { (matrix.len_bytes() / LEAST_CHUNK_BYTES).clamp(1, MOST_CHUNKS) } else { 1 };
+        let most = (2 * self.factor.cores.min(MOST_CHUNKS)).next_power_of_two().clamp(LEAST_CHUNKS, MOST_CHUNKS);
+        let wanted = if self.is_decoding() { (matrix.len_bytes() / LEAST_CHUNK_BYTES).clamp(1, most) } else { 1 };
         let blocks = matrix.blocks.div_ceil(wanted);
         (blocks, matrix.blocks.div_ceil(blocks))
     }
@@ -141,8 +147,10 @@ impl Work {
     ) -> Int<'k> {
         let (matrix, offsets) = (self.matrix(), choice + Choice::OFFSETS);
         let input = k.buffer("in_float", 4 * self.rows.capacity * padded(matrix.cols)).at(row * padded(matrix.cols));
-        // The bits of magnitudes are in the order of their values.
-        let threshold = self.factor.dense_bytes.map(|_| k.buffer("threshold", 4).int());
+        // The bits of magnitudes are in the order of their values. Every later token attends heavily to the first, so
+        // an error there is paid for again and again.
+        let is_first = StepTable::new(k).row(row).position.equals(0);
+        let threshold = self.factor.dense_bytes.map(|_| is_first.select_int(0, k.buffer("threshold", 4).int()));
         let ([start, end], count) = (group_columns(matrix, self.weights(k), group), k.variable(0.0));
         k.block(BlockOp::Clear, &[values], &[k.int(SPAN)]);
         k.repeat(start, end, 1, |col| {
@@ -174,7 +182,7 @@ impl Work {
         let (end_block, len) =
             ((first_block + chunk_blocks).min(matrix.blocks), (k.int(stored_rows) - first).min(part_rows));
         let (weights, step) = (self.weights(&k), STEP_COLS / coding.block_cols());
-        let block_sums = k.shared(4 * part_rows);
+        let block_sums = k.shared(8 * part_rows);
         let sums = |row| self.parts(&k, row).at(k.workgroup(0) * stored_rows + first);
         with_batch(&k, self.rows, batch, |first_row, count| {
             k.repeat(first_row, first_row + count, 1, |row| k.block(BlockOp::Clear, &[sums(row)], &[len]));
@@ -197,10 +205,9 @@ impl Work {
     fn finish(
         self,
         name: &str,
-        out: &str,
+        (out, width): (&str, usize),
         body: impl for<'k> FnOnce(&'k Builder, Int<'k>, Int<'k>, Int<'k>, Pointer<'k>),
     ) -> Kernel {
-        let width = padded(self.matrix().rows);
         let k = routine(name, [width.div_ceil(PART_ROWS), 1], self.rows, LIGHT_ROWS);
         let (out, first) = (k.buffer(out, 4 * self.rows.capacity * width), k.workgroup(0) * PART_ROWS);
         let len = (k.int(width) - first).min(PART_ROWS);

@@ -74,14 +74,14 @@ pub fn run(args: Args) -> Result<()> {
     for (inputs, targets) in tokens[..count].chunks(window).zip(tokens[1..].chunks(window)) {
         let inputs = [&[bos.unwrap_or(inputs[0])], &inputs[1..]].concat();
         for (index, (inputs, targets)) in inputs.chunks(batch).zip(targets.chunks(batch)).enumerate() {
-            let rows = load::logits_of(&mut engine, index * batch, inputs)?;
+            let rows = engine.logits_of(index * batch, inputs)?;
             surprise += rows
                 .iter()
                 .zip(targets)
                 .map(|(row, &target)| log_sum_exp(row) - f64::from(row[target as usize]))
                 .sum::<f64>();
             if let Some((_, other)) = &mut baseline {
-                for (expected, row) in load::logits_of(other, index * batch, inputs)?.iter().zip(&rows) {
+                for (expected, row) in other.logits_of(index * batch, inputs)?.iter().zip(&rows) {
                     divergence += kl(expected, row);
                     agreed += usize::from(likeliest(expected) == likeliest(row));
                 }

@@ -1,11 +1,11 @@
-//! The flags of every command that runs an artifact, and single sequences for those that measure it.
+//! The flags of every command that runs an artifact.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use artifact::Artifact;
-use engine::{Devices, Engine, Row, Settings, Stepper};
+use engine::{Devices, Engine, Settings};
 
 use super::positive;
 
@@ -33,13 +33,4 @@ impl Flags {
         let engine = Engine::load(&artifact, &self.settings())?;
         Ok((artifact, engine))
     }
-}
-
-/// Runs a step over tokens of the engine's only sequence, from position `first`, and gives the logits after each.
-pub fn logits_of(engine: &mut Engine, first: usize, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
-    let pages: Vec<u32> = (0..engine.limits().pages as u32).collect();
-    let row = |(&token, position)| Row { token, position, sequence: 0, wants_logits: true };
-    let (rows, mut logits): (Vec<Row>, _) = (tokens.iter().zip(first as u32..).map(row).collect(), vec![]);
-    engine.step(&rows, &[&pages], &mut |_, row| logits.push(row.to_vec()))?;
-    Ok(logits)
 }

@@ -32,7 +32,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let mut rows = vec![];
     for (index, tokens) in args.tokens.chunks(batch).enumerate() {
-        rows.extend(load::logits_of(&mut engine, index * batch, tokens)?);
+        rows.extend(engine.logits_of(index * batch, tokens)?);
     }
     print(serde_json::to_string(&rows)?)
 }

@@ -84,7 +84,10 @@ fn every_type() -> Vec<Spec> {
 
 fn awkward() -> Vec<Spec> {
     let narrow = Spec { width: 160, ffn: 1056, heads: 5, kv_heads: 5, head_width: 32, ..Spec::default() };
-    vec![Spec { types: vec!["Q8_0", "Q4_1", "IQ4_NL"], ..narrow }]
+    vec![
+        Spec { types: vec!["Q8_0", "Q4_1", "IQ4_NL"], ..narrow.clone() },
+        Spec { types: vec!["Q4_0"], layers: 1, ..narrow },
+    ]
 }
 
 fn placements() -> Vec<Way> {
@@ -146,8 +149,26 @@ fn the_hottest_neurons_are_hot_whatever_their_layers_scale() {
 }
 
 #[test]
+fn a_neuron_that_fires_seldom_and_strongly_gives_way_to_a_steady_one() {
+    let (mut source, _) = profiled(&Spec { layers: 1, ffn: 1024, ..Spec::default() });
+    let mut profile = source.profile.as_ref().unwrap().stored().clone();
+    let fired = |neuron| if neuron < 768 { (0.1, 3.0) } else { (0.6, 1.0) };
+    (profile.layers[0].rates, profile.layers[0].strengths) = (0..1024).map(fired).unzip();
+    adopt(&mut source, &profile);
+    let options = within(on("1050ti").hot(0.25), 0.01).options;
+    let compilation = Compilation::plan(&source, &Target::parse("1050ti").unwrap(), &options).unwrap();
+    assert!(compilation.summary().layers[0].hot.iter().cloned().flatten().eq(768..1024));
+}
+
+#[test]
 fn an_artifact_with_a_budget_holds_every_weight_unchanged() {
-    let (source, _) = profiled(&Spec { ffn: 1024, types: vec!["Q4_K", "Q6_K", "Q5_1", "Q8_0"], ..Spec::default() });
+    // With one type, `gate` and `up` are stored as one matrix.
+    holds_every_weight(&Spec { ffn: 1056, types: vec!["Q5_1"], ..Spec::default() });
+    holds_every_weight(&Spec { ffn: 1024, types: vec!["Q4_K", "Q6_K", "Q5_1", "Q8_0"], ..Spec::default() });
+}
+
+fn holds_every_weight(spec: &Spec) {
+    let (source, _) = profiled(spec);
     let folder = TempDir::new().unwrap();
     let (path, options) = (folder.path().join("a.pinfer"), within(on("1050ti").hot(0.5).no_stream(), 0.01).options);
     Compilation::plan(&source, &Target::parse("1050ti").unwrap(), &options).unwrap().write(&path, &mut |_| ()).unwrap();
@@ -228,7 +249,11 @@ fn predictors_divergence(source: &Source, summary: &Summary, tokens: &[u32]) -> 
 fn profiles_beat_chance_and_thresholds_beat_the_predictor_on_a_fixture() {
     let (mut source, [profile, held_out]) = trained();
     let mut random = profile.clone();
-    random.layers.iter_mut().for_each(|layer| layer.strengths.shuffle(&mut StdRng::seed_from_u64(layer.number as u64)));
+    for layer in &mut random.layers {
+        for each in [&mut layer.rates, &mut layer.strengths] {
+            each.shuffle(&mut StdRng::seed_from_u64(layer.number as u64));
+        }
+    }
     let [random, profiled] = [("random", random), ("profiled", profile)].map(|(name, profile)| {
         adopt(&mut source, &profile);
         let summary = within(on("cpu").hot(0.3), 0.01).compile(&source).manifest().summary.clone();

@@ -234,7 +234,9 @@ impl Placer<'_> {
                 [] if self.cards.is_empty() => self.options.hot_fraction.unwrap_or(0.0),
                 gpus => gpus.iter().map(|&gpu| fractions[gpu]).sum(),
             };
-            let layers: Vec<_> = stages.iter().map(|stage| (stage.units, self.heat(stage))).collect();
+            let heats: Vec<_> = stages.iter().map(|stage| self.profile?.usual_heat(stage.layer?)).collect();
+            let layers: Vec<_> =
+                stages.iter().zip(&heats).map(|(stage, heat)| (stage.units, heat.as_deref())).collect();
             let rankings = rank(&layers, fraction * stages.iter().map(|stage| stage.weights()).sum::<f64>());
             for (stage, ranking) in stages.iter_mut().zip(rankings) {
                 if stage.placement.gpus.is_empty() {

@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use artifact::Artifact;
 use artifact::profile::{self as stored, MAX_PASSAGE_TOKENS};
-use engine::{Engine, Row, Settings, Stepper};
+use engine::{Engine, Settings, Stepper};
 use models::Model;
 
 use super::samples::Samples;
@@ -40,13 +40,11 @@ impl Profile {
         let recording = Engine::recording_of(artifact).map_err(|error| failure(&error))?;
         let mut samples = Samples::new(&model.graph, recording, passages.iter().map(Vec::len).sum());
         let (mut profile, limits) = (blank(model), engine.limits());
-        let pages: Vec<u32> = (0..limits.pages as u32).collect();
         for passage in passages {
-            let row = |(&token, position)| Row { token, position, sequence: 0, wants_logits: false };
-            for rows in passage.iter().zip(0..).map(row).collect::<Vec<_>>().chunks(limits.prefill_rows) {
-                let stepped = engine.step(rows, &[&pages], &mut |_, _| ());
-                stepped.and_then(|()| samples.take(&mut engine, rows.len())).map_err(|error| failure(&error))?;
-                progress(Progress::Tokens(rows.len()));
+            for (tokens, first) in passage.chunks(limits.prefill_rows).zip((0..).step_by(limits.prefill_rows)) {
+                let stepped = engine.feed(first, tokens);
+                stepped.and_then(|()| samples.take(&mut engine, tokens.len())).map_err(|error| failure(&error))?;
+                progress(Progress::Tokens(tokens.len()));
             }
         }
         engine.report().map_err(|error| failure(&error))?;

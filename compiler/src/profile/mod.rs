@@ -81,6 +81,13 @@ impl Profile {
         self.layer(layer).map(stored::Layer::heat).filter(|heat| !heat.is_empty())
     }
 
+    /// The square of each neuron's mean magnitude, or its [`Self::heat`] where the profile has no rates. A few strong
+    /// firings sway it less, and those are never skipped anyway.
+    pub(crate) fn usual_heat(&self, layer: usize) -> Option<Vec<f32>> {
+        let (heat, rates) = (self.heat(layer)?, &self.layer(layer)?.rates);
+        Some(heat.iter().enumerate().map(|(neuron, heat)| heat * rates.get(neuron).unwrap_or(&1.0)).collect())
+    }
+
     /// Scores a dense layer's neurons from its normed input, or a layer's experts from that of the layer before. A
     /// score is above zero where the unit is likelier than not to be chosen, or to be among the strongest quarter.
     pub fn predictor(&self, layer: usize) -> Option<Mlp> {

@@ -1,10 +1,12 @@
 //! Spends a KL budget: fits the thresholds below which the CPU skips cold work, by running the model.
 
+mod allocation;
 mod trial;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use allocation::Allocation;
 use models::graph::Operation;
 use trial::{Text, Trial};
 
@@ -16,16 +18,18 @@ pub(crate) const SAMPLE_ROWS: usize = 8;
 /// Tokens that thresholds are fitted on, and as many again that they are checked on. The mean KL of this many varies by
 /// about a twentieth.
 const TOKENS: usize = 2048;
+/// Those of the former on which each band of blocks is measured. All see the same, so their ratios vary less.
+const BAND_TOKENS: usize = 512;
 const LEAST_TOKENS: usize = 512;
 /// Short windows draw on more passages.
 const WINDOW: usize = 256;
 /// The share of the budget to aim at. The rest is for text that is less like the profile's.
-const AIM: f64 = 0.95;
+const AIM: f64 = 0.97;
 /// Below this width a column is so short that the CPU fetches its skipped neighbours too.
 const NARROW: usize = 2048;
 const MOST_TRIALS: usize = 6;
-/// Past this share of channels a model falls apart, whatever the budget.
-const MOST_SKIPPED: f64 = 0.7;
+/// Past this share of the cold weights a model falls apart, whatever the budget.
+const MOST_SKIPPED: f64 = 0.75;
 
 /// What a threshold applies to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,35 +66,25 @@ impl Input {
     pub fn sample_name(self, block: usize) -> String {
         format!("sample of {self:?} in block {block}")
     }
-
-    /// The share of this input to skip, along with a share of the channels. A product of two factors is near zero far
-    /// more often than either: on SmolLM2, 19% of channels go best with 37% of neurons, and 32% with 50%.
-    fn skipped(self, channels: f64) -> f64 {
-        match self {
-            Self::Channels => channels,
-            Self::Neurons => channels.powf(0.6),
-        }
-    }
 }
 
-/// KL grows as about this power of the share of channels that is skipped. It is less where rounding is much of the KL.
-const GROWTH: f64 = 2.0;
+/// KL grows as about this power of the share of weights that is skipped. It is less where rounding is much of the KL.
+const GROWTH: f64 = 3.0;
 
 fn first_guess(max_kl: f64) -> f64 {
-    (0.17 * (max_kl / 0.01).powf(1.0 / GROWTH)).min(MOST_SKIPPED)
+    (0.245 * (max_kl / 0.01).powf(1.0 / GROWTH)).min(MOST_SKIPPED)
 }
 
 impl Sparsity {
     /// The share of the CPU's cold bytes that decoding reads: a guess, until it is measured.
     pub fn read_fraction(&self) -> f64 {
-        let skipped = first_guess(self.max_kl);
-        let guess = 0.1 + 0.9 * (1.0 - (2.0 * skipped + Input::Neurons.skipped(skipped)) / 3.0);
+        let guess = 0.1 + 0.9 * (1.0 - first_guess(self.max_kl));
         self.fit.as_ref().map_or(guess, |fit| fit.read_fraction)
     }
 
-    /// The time that this takes, as a share of reading them all. At Qwen3-8B's shapes, 0.65 of the bytes took 0.9.
+    /// The time that this takes, as a share of reading them all. At Qwen3-8B's shapes, 0.65 of the bytes took 0.77.
     pub fn time_fraction(&self) -> f64 {
-        self.read_fraction() + 0.25
+        self.read_fraction() + 0.12
     }
 }
 
@@ -142,9 +136,12 @@ pub(crate) fn fit(source: &Source, plan: &Plan, max_kl: f64, folder: &Path) -> R
     let [fitting, checking] = divide(source.profile.as_ref().map_or(&[], |profile| profile.passages()), source);
     tracing::info!("running the model on the CPU, to fit --max-kl");
     let (mut trial, [fitting, checking]) = Trial::start(source, plan, folder, [fitting, checking])?;
+    let magnitudes = trial.magnitudes(&fitting)?;
+    tracing::info!("measuring which layers bear skipping best");
+    let allocation = Allocation::measure(magnitudes, |thresholds| trial.kl(&fitting, BAND_TOKENS, thresholds))?;
     let mut measure = |text: &Text, skipped: f64, what: &str| {
-        let kl = trial.kl(text, skipped)?;
-        tracing::info!("skipping {:.1}% of channels gives a KL of {kl:.4} on the {what} text", 100.0 * skipped);
+        let kl = trial.kl(text, usize::MAX, &allocation.thresholds(skipped))?;
+        tracing::info!("skipping {:.1}% of the cold weights gives a KL of {kl:.4} on the {what} text", 100.0 * skipped);
         Ok::<_, CompileError>(kl)
     };
     let aim = AIM * max_kl;
@@ -154,7 +151,7 @@ pub(crate) fn fit(source: &Source, plan: &Plan, max_kl: f64, folder: &Path) -> R
     for _ in 0..MOST_TRIALS {
         let kl = measure(&fitting, skipped, "fitting")?;
         if let Some((earlier_skipped, earlier_kl)) = earlier.replace((skipped, kl)) {
-            growth = f64::log(kl / earlier_kl, skipped / earlier_skipped).clamp(1.0, 3.0);
+            growth = f64::log(kl / earlier_kl, skipped / earlier_skipped).clamp(1.0, 4.0);
         }
         let tried = skipped;
         skipped = toward(tried, kl, growth);
@@ -177,7 +174,7 @@ pub(crate) fn fit(source: &Source, plan: &Plan, max_kl: f64, folder: &Path) -> R
              {max_kl}; raise --max-kl, or leave it out"
         )));
     }
-    Ok(Fit { thresholds: trial.thresholds(skipped), kl, read_fraction: trial.read_fraction(&checking)? })
+    Ok(Fit { thresholds: allocation.thresholds(skipped), kl, read_fraction: trial.read_fraction(&checking)? })
 }
 
 /// Cuts the passages into windows, and deals an even sample of them to the fitting and the checking in turn.

@@ -7,11 +7,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use artifact::{Artifact, Summary};
-use engine::{Engine, Row, Settings, Stepper};
+use engine::{Engine, Settings, Stepper};
 use kernels_ir::layout::padded;
+use models::graph::Operation;
 use models::reference::kl;
 use rayon::prelude::*;
 
+use super::allocation::Magnitudes;
 use super::{Input, SAMPLE_ROWS, Thresholds, WINDOW};
 use crate::lower::lower;
 use crate::pack::count;
@@ -27,8 +29,6 @@ const SAMPLE_SIZE: usize = 1 << 16;
 /// Rows of logits that are compared at a time.
 const COMPARED_ROWS: usize = 32;
 
-type Sink<'a> = &'a mut dyn FnMut(&[f32]);
-
 /// Windows of tokens, with the logits that the whole model gives for them.
 pub(super) struct Text {
     windows: Vec<Vec<u32>>,
@@ -37,8 +37,8 @@ pub(super) struct Text {
 
 pub(super) struct Trial {
     engine: Engine,
-    /// In ascending order.
-    magnitudes: BTreeMap<(usize, Input), Vec<f32>>,
+    /// Each input that has a threshold, with its width and the bytes of the weights that it meets.
+    inputs: BTreeMap<(usize, Input), (usize, f64)>,
 }
 
 fn failed(error: impl std::fmt::Display) -> CompileError {
@@ -60,30 +60,19 @@ fn load(source: &Source, plan: &Plan, folder: &Path) -> Result<Engine, CompileEr
     Engine::load(&Arc::new(Artifact::open(&path)?), &Settings::default()).map_err(failed)
 }
 
-/// Runs tokens from position `first`, and passes each row of logits to `sink` if there is one.
-fn step(engine: &mut Engine, first: usize, tokens: &[u32], mut sink: Option<Sink<'_>>) -> Result<(), CompileError> {
-    let pages: Vec<u32> = (0..engine.limits().pages as u32).collect();
-    let row = |(&token, position)| Row { token, position, sequence: 0, wants_logits: sink.is_some() };
-    let rows: Vec<Row> = tokens.iter().zip(first as u32..).map(row).collect();
-    engine.step(&rows, &[&pages], &mut |_, logits| sink.iter_mut().for_each(|sink| sink(logits))).map_err(failed)
-}
-
 fn floats(bytes: &[u8]) -> Vec<f32> {
     bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)).collect()
 }
 
 impl Text {
     fn record(engine: &mut Engine, windows: Vec<Vec<u32>>, folder: &Path) -> Result<Self, CompileError> {
-        let (mut logits, mut written) = (tempfile::tempfile_in(folder).map_err(|e| no_room(folder, &e))?, Ok(()));
+        let mut logits = tempfile::tempfile_in(folder).map_err(|e| no_room(folder, &e))?;
         for window in &windows {
-            let mut write = |row: &[f32]| {
-                if written.is_ok() {
-                    written = logits.write_all(&row.iter().flat_map(|logit| logit.to_le_bytes()).collect::<Vec<_>>());
-                }
-            };
-            step(engine, 0, window, Some(&mut write))?;
+            for row in engine.logits_of(0, window).map_err(failed)? {
+                let bytes: Vec<u8> = row.iter().flat_map(|logit| logit.to_le_bytes()).collect();
+                logits.write_all(&bytes).map_err(|e| no_room(folder, &e))?;
+            }
         }
-        written.map_err(|e| no_room(folder, &e))?;
         Ok(Self { windows, logits })
     }
 
@@ -98,10 +87,10 @@ impl Text {
             let (start, rest) = window.split_at(window.len() / 2);
             let steps = (rest.len() / SAMPLE_ROWS).min(WINDOW_STEPS).min(steps_left);
             if steps > 0 {
-                step(engine, 0, start, None)?;
+                engine.feed(0, start).map_err(failed)?;
             }
             for (index, tokens) in rest.chunks(SAMPLE_ROWS).take(steps).enumerate() {
-                step(engine, start.len() + index * SAMPLE_ROWS, tokens, None)?;
+                engine.feed(start.len() + index * SAMPLE_ROWS, tokens).map_err(failed)?;
                 each(engine)?;
             }
             steps_left -= steps;
@@ -122,54 +111,55 @@ impl Trial {
         let texts = [Text::record(&mut whole, fitting, folder)?, Text::record(&mut whole, checking, folder)?];
         drop(whole);
         let plan = plan.on_cpu(graph, WINDOW, true);
-        let mut trial = Self { engine: load(source, &plan, folder)?, magnitudes: BTreeMap::new() };
-        let inputs: Vec<_> = plan
-            .skipping_blocks(graph)
-            .into_iter()
-            .flat_map(|block| {
-                let cold = count(&plan.blocks[block].at(Site::Cpu));
-                [(block, Input::Channels, graph.width), (block, Input::Neurons, cold)]
-            })
-            .collect();
-        let mut offset = 0;
-        texts[0].sample(&mut trial.engine, |engine| {
-            for &(block, input, width) in &inputs {
+        let mut inputs = BTreeMap::new();
+        for block in plan.skipping_blocks(graph) {
+            let Operation::Ffn(ffn) = &graph.blocks[block].operation else { continue };
+            let cold = count(&plan.blocks[block].at(Site::Cpu));
+            let bytes = |id| graph.tensor(id).layout.matrix_bytes(cold, graph.width) as f64;
+            inputs.insert((block, Input::Channels), (graph.width, bytes(ffn.gate) + bytes(ffn.up)));
+            inputs.insert((block, Input::Neurons), (cold, bytes(ffn.down)));
+        }
+        Ok((Self { engine: load(source, &plan, folder)?, inputs }, texts))
+    }
+
+    /// Samples every input, with the thresholds in force. At first those skip nothing.
+    pub fn magnitudes(&mut self, text: &Text) -> Result<BTreeMap<(usize, Input), Magnitudes>, CompileError> {
+        let (mut all, mut offset) = (BTreeMap::new(), 0);
+        text.sample(&mut self.engine, |engine| {
+            for (&(block, input), &(width, bytes)) in &self.inputs {
                 let rows = floats(&engine.probe(&input.sample_name(block)).map_err(failed)?.unwrap_or_default());
                 let stride = (SAMPLE_TOKENS * width / SAMPLE_SIZE) | 1;
                 let values =
                     rows.chunks(padded(width)).flat_map(|row| &row[..width]).skip(offset % stride).step_by(stride);
-                trial.magnitudes.entry((block, input)).or_default().extend(values.map(|value| value.abs()));
+                let own = all.entry((block, input)).or_insert(Magnitudes { sorted: vec![], bytes });
+                own.sorted.extend(values.map(|value| value.abs()));
             }
             offset += 1;
             Ok(())
         })?;
-        if trial.magnitudes.is_empty() {
+        if all.is_empty() {
             return Err(failed("the profile's passages are only a few tokens each; profile longer text"));
         }
-        trial.magnitudes.values_mut().for_each(|magnitudes| magnitudes.sort_unstable_by(f32::total_cmp));
-        Ok((trial, texts))
+        all.values_mut().for_each(|own| own.sorted.sort_unstable_by(f32::total_cmp));
+        Ok(all)
     }
 
-    /// Those that skip this share of each block's channels, and the share of its neurons that goes with it.
-    pub fn thresholds(&self, skipped: f64) -> Thresholds {
-        let quantile = |input: Input, sorted: &[f32]| match (input.skipped(skipped) * sorted.len() as f64) as usize {
-            0 => 0.0,
-            place => sorted[place],
-        };
-        self.magnitudes.iter().map(|(&(block, input), sorted)| ((block, input), quantile(input, sorted))).collect()
-    }
-
-    /// The mean KL from the whole model, with [`Self::thresholds`], which then stay in force.
-    pub fn kl(&mut self, text: &Text, skipped: f64) -> Result<f64, CompileError> {
-        for ((block, input), threshold) in self.thresholds(skipped) {
+    /// The mean KL from the whole model, over the windows that start within so many tokens. The thresholds then stay in
+    /// force, and those that are not given are 0.
+    pub fn kl(&mut self, text: &Text, most_tokens: usize, thresholds: &Thresholds) -> Result<f64, CompileError> {
+        for &(block, input) in self.inputs.keys() {
+            let threshold = thresholds.get(&(block, input)).copied().unwrap_or(0.0);
             self.engine.set_probe(&input.threshold_name(block), &threshold.to_le_bytes()).map_err(failed)?;
         }
         let (mut file, row_bytes) = (&text.logits, 4 * self.engine.limits().vocabulary);
         file.rewind().map_err(failed)?;
-        let (mut total, mut bytes) = (0.0, vec![]);
+        let (mut total, mut tokens, mut bytes) = (0.0, 0, vec![]);
         for window in &text.windows {
-            let mut rows = vec![];
-            step(&mut self.engine, 0, window, Some(&mut |row| rows.push(row.to_vec())))?;
+            if tokens >= most_tokens {
+                break;
+            }
+            let rows = self.engine.logits_of(0, window).map_err(failed)?;
+            tokens += window.len();
             for rows in rows.chunks(COMPARED_ROWS) {
                 bytes.resize(rows.len() * row_bytes, 0);
                 file.read_exact(&mut bytes).map_err(failed)?;
@@ -177,7 +167,7 @@ impl Trial {
                 total += each.collect::<Vec<_>>().iter().sum::<f64>();
             }
         }
-        Ok(total / text.windows.iter().map(Vec::len).sum::<usize>() as f64)
+        Ok(total / tokens as f64)
     }
 
     /// The share of the cold bytes that decoding reads, with the thresholds in force.

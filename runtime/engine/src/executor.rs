@@ -1,5 +1,6 @@
 //! Loads an artifact, and runs its schedules.
 
+mod alone;
 mod counting;
 mod delivery;
 mod probes;

@@ -82,9 +82,9 @@ impl Sparsity {
         self.fit.as_ref().map_or(guess, |fit| fit.read_fraction)
     }
 
-    /// The time that this takes, as a share of reading them all. At Qwen3-8B's shapes, 0.65 of the bytes took 0.77.
+    /// The time that this takes, as a share of reading them all. At Qwen3-8B's shapes, 0.65 of the bytes took about 0.79.
     pub fn time_fraction(&self) -> f64 {
-        self.read_fraction() + 0.12
+        self.read_fraction() + 0.14
     }
 }
 

@@ -8,22 +8,32 @@ use models::graph::Operation;
 use models::reference;
 
 use crate::experts::assert_matches_replay;
-use crate::rig::{Divergence, Subject, logits, on, open, real_gpu};
+use crate::rig::{Divergence, Subject, Way, logits, on, open, real_gpu};
 
 /// Two prefill chunks, and then every decode schedule in turn.
 const STEPS: &[usize] =
     &[512, 512, 8, 4, 2, 1, 1, 1, 1, 8, 4, 2, 1, 1, 1, 1, 8, 4, 2, 1, 1, 1, 1, 8, 4, 2, 1, 1, 1, 1, 4];
 
 #[test]
+#[ignore = "needs large models"]
+fn on_the_cpu() {
+    check(&[on("cpu")], Settings::default());
+}
+
+#[test]
 #[ignore = "needs large models and an NVIDIA GPU"]
-fn within_three_times_the_peers_divergence_on_a_real_gpu() {
+fn on_a_real_gpu() {
+    let ways = [on("h100").hot(0.3), on("1050ti").hot(0.3), on("h100")];
+    check(&ways, Settings { threads: None, ..real_gpu().remove(0) });
+}
+
+fn check(ways: &[Way], settings: Settings) {
     let folder =
         std::fs::read_dir(std::env::var_os("POWERINFER_SHAPES").expect("POWERINFER_SHAPES is not set")).unwrap();
     let models = folder.map(|entry| entry.unwrap().path()).filter(|path| path.extension().is_some_and(|e| e == "gguf"));
-    let ways = [on("h100"), on("h100").hot(0.3), on("1050ti").hot(0.3), on("cpu")];
-    let settings = [Settings { threads: None, ..real_gpu().remove(0) }];
+    let settings = [settings];
     let subjects: Vec<_> =
-        models.map(|path| (Subject::new(&path.to_string_lossy(), open(&path), &ways), path)).collect();
+        models.map(|path| (Subject::new(&path.to_string_lossy(), open(&path), ways), path)).collect();
     assert!(!subjects.is_empty(), "the folder has no models");
     for (subject, path) in subjects {
         let words =

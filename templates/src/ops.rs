@@ -71,6 +71,15 @@ pub struct Add {
     pub addends: usize,
 }
 
+/// Writes to the rows of `peaks` the largest of each whole `block` of the rows of `logits`. Only a GPU runs it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Peaks {
+    pub rows: Rows,
+    pub width: usize,
+    /// Whole spans.
+    pub block: usize,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matrix {
     pub layout: Layout,

@@ -1,8 +1,12 @@
 //! Steps that mix sequences, share pages and want only some logits.
 
-use engine::{Engine, Row, Settings, StepError, Stepper};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use engine::{Audience, Engine, Row, Settings, StepError, Stepper};
 use models::reference;
 use models::synthetic::Spec;
+use text::Sampler;
 
 use crate::rig::{BOUND, Divergence, Subject, Way, cpu_paths, on, random_tokens, real_gpu, shuffled_pages, simulated};
 
@@ -60,6 +64,38 @@ fn sequences_decode_together_on_a_simulated_gpu() {
 #[ignore = "needs an NVIDIA GPU"]
 fn sequences_decode_together_on_a_real_gpu() {
     check_batching(on("1050ti").hot(0.4).no_stream(), &real_gpu());
+}
+
+/// Also the work that waits for the step's start is done once, and before any reader.
+pub fn check_peaks(way: Way, settings: &[Settings]) {
+    Subject::generated(&Spec { vocabulary: 4500, ..spec() }, &[way]).for_each_engine(settings, |engine, what| {
+        for count in [1, 3, 11] {
+            let (starts, mut seen) = (AtomicUsize::new(0), 0);
+            let mut reader = |_, logits: &[f32], peaks: &[f32]| {
+                let blocks = logits.chunks_exact(Sampler::BLOCK);
+                assert_eq!(peaks, Vec::from_iter(blocks.map(|block| block.iter().copied().fold(f32::MIN, f32::max))));
+                seen += starts.load(Relaxed);
+            };
+            let rows =
+                Vec::from_iter((0..count).map(|at| Row { token: at, position: at, sequence: 0, wants_logits: true }));
+            let meanwhile = &|| _ = starts.fetch_add(1, Relaxed);
+            engine
+                .step_apart(&rows, &[&[0]], Audience { readers: &mut [&mut reader], are_quick: true, meanwhile })
+                .unwrap();
+            assert_eq!(seen, rows.len(), "{what}");
+        }
+    });
+}
+
+#[test]
+fn a_simulated_gpu_finds_the_peaks_of_its_logits() {
+    check_peaks(on("1050ti"), &simulated());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn peaks_are_found_on_a_real_gpu() {
+    check_peaks(on("1050ti"), &real_gpu());
 }
 
 #[test]

@@ -12,7 +12,7 @@ mod sparse;
 mod synchronise;
 mod taps;
 
-use artifact::{Logits, Program, Schedule};
+use artifact::{BufferId, Logits, Program, Schedule};
 use assembler::{Arg, Assembler, Device, Wave};
 use kernels_ir::layout::padded;
 use models::graph::{Graph, Norm, Operation, TensorId};
@@ -273,7 +273,20 @@ impl Pass<'_, '_> {
                 self.asm.copy_rows((device, &name), (Device::Cpu, &name), self.rows_bytes(width));
             }
             let buffer = self.asm.scratch(Device::Cpu, &name, 0).buffer;
-            self.asm.program.logits.push(Logits { buffer, width });
+            let peaks = self.peaks(device, rows, &name, width);
+            self.asm.program.logits.push(Logits { buffer, width, peaks });
         }
+    }
+
+    /// Where one GPU has all the logits, it also does the sampler's pass over them, while the host would only wait.
+    fn peaks(&mut self, device: Device, rows: Rows, logits: &str, width: usize) -> Option<BufferId> {
+        let (Device::Gpu(gpu), [_], 1..) = (device, &self.plan.head.parts[..], width / Logits::BLOCK) else {
+            return None;
+        };
+        let args = [("logits", Arg::Scratch(logits)), ("peaks", Arg::Scratch("peaks"))];
+        let op = ops::Peaks { rows, width, block: Logits::BLOCK };
+        self.asm.run_on_gpu(gpu, &op, |backend, op| vec![backend.peaks(op)], &args);
+        self.asm.copy_rows((device, "peaks"), (Device::Cpu, "peaks"), self.rows_bytes(width / Logits::BLOCK));
+        Some(self.asm.scratch(Device::Cpu, "peaks", 0).buffer)
     }
 }

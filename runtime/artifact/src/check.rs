@@ -11,7 +11,7 @@ use kernels_ir::layout::padded;
 use kernels_ir::table::MAX_WANTED;
 use kernels_ir::{Extent, Kernel};
 
-use crate::{Action, Contents, Flag, Home, Lane, Logits, Program, Queue, Schedule, Slice, Step};
+use crate::{Action, BufferId, Contents, Flag, Home, Lane, Logits, Program, Queue, Schedule, Slice, Step};
 
 /// Far above any real buffer, and low enough that no size overflows when pages or slots multiply it.
 const MAX_BUFFER_BYTES: u64 = 1 << 42;
@@ -54,10 +54,13 @@ fn outline(program: &Program) -> Result<(), String> {
     if let Some(buffer) = program.buffers.iter().find(|b| misplaced(b.home) || b.len_bytes > MAX_BUFFER_BYTES) {
         return Err(format!("buffer {:?} is too large, or on a GPU that is not planned", buffer.name));
     }
-    let has_room = |part: &Logits| {
-        let needed = padded(part.width.min(1 << 32)) * decode_rows * 4;
-        let buffer = program.buffers.get(part.buffer.0).filter(|buffer| !matches!(buffer.home, Home::Gpu(_)));
+    let holds = |buffer: BufferId, width: usize| {
+        let needed = padded(width.min(1 << 32)) * decode_rows * 4;
+        let buffer = program.buffers.get(buffer.0).filter(|buffer| !matches!(buffer.home, Home::Gpu(_)));
         buffer.is_some_and(|buffer| buffer.contents == Contents::Scratch && buffer.len_bytes >= needed as u64)
+    };
+    let has_room = |&Logits { buffer, width, peaks }: &Logits| {
+        holds(buffer, width) && peaks.is_none_or(|peaks| holds(peaks, width / Logits::BLOCK))
     };
     if program.logits.is_empty() || !program.logits.iter().all(has_room) {
         return Err("the logits have no room on the host".into());

@@ -39,6 +39,13 @@ pub struct Program {
 pub struct Logits {
     pub buffer: BufferId,
     pub width: usize,
+    /// Another with padded rows of the largest of each whole block of logits, so that a sampler need not read them all.
+    pub peaks: Option<BufferId>,
+}
+
+impl Logits {
+    /// Logits in a block.
+    pub const BLOCK: usize = 128;
 }
 
 /// The sizes that can be chosen at load.

@@ -17,4 +17,4 @@ pub use error::LoadError;
 pub use executor::{Engine, ExpertTraffic, Settings};
 pub use gpu::{Card, Devices, HandOff, NoGpu, cards, vulkan_cards};
 pub use measure::{CardSpeeds, Speeds, measure};
-pub use step::{Footprint, Limits, Reader, Row, StepError, Stepper};
+pub use step::{Audience, Footprint, Limits, Reader, Row, StepError, Stepper};

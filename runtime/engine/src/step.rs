@@ -53,8 +53,18 @@ pub enum StepError {
     Fault(String),
 }
 
-/// Takes the index of a row, and its logits.
-pub type Reader<'a> = &'a mut (dyn FnMut(usize, &[f32]) + Send);
+/// Takes the index of a row, its logits, and as many of their blocks' peaks as a GPU has found.
+pub type Reader<'a> = &'a mut (dyn FnMut(usize, &[f32], &[f32]) + Send);
+
+/// Those who wait for a step.
+pub struct Audience<'a, 'r> {
+    /// One for each sequence, in the order of their rows. They may run at the same time.
+    pub readers: &'a mut [Reader<'r>],
+    /// Whether, given the peaks, they are all done sooner than a thread wakes.
+    pub are_quick: bool,
+    /// Called once: as soon as the GPUs are busy, if they replay the step by themselves, or else at its start.
+    pub meanwhile: &'a dyn Fn(),
+}
 
 /// Runs steps. The caller owns the cache's pages: it says which pages hold which sequence.
 pub trait Stepper: Send {
@@ -66,9 +76,10 @@ pub trait Stepper: Send {
     /// pages of a common prefix. `logits` is called in order, with the index of each row that wants them.
     fn step(&mut self, rows: &[Row], pages: &[&[u32]], logits: &mut dyn FnMut(usize, &[f32])) -> Result<(), StepError>;
 
-    /// The same, with a reader for each sequence, in the order of their rows. Readers may run at the same time.
-    fn step_apart(&mut self, rows: &[Row], pages: &[&[u32]], readers: &mut [Reader]) -> Result<(), StepError> {
-        self.step(rows, pages, &mut |row, logits| readers[reader_of(rows, row)](row, logits))
+    /// The same, with a reader for each sequence.
+    fn step_apart(&mut self, rows: &[Row], pages: &[&[u32]], audience: Audience<'_, '_>) -> Result<(), StepError> {
+        (audience.meanwhile)();
+        self.step(rows, pages, &mut |row, logits| audience.readers[reader_of(rows, row)](row, logits, &[]))
     }
 
     /// Whether a row's logits are the same to the bit, whatever other rows share its step of decoding.

@@ -64,6 +64,21 @@ impl Gpu {
         k.finish()
     }
 
+    /// Eight threads take a block. Peaks in the padding repeat the last.
+    pub fn peaks(&self, op: &ops::Peaks) -> Kernel {
+        let (blocks, name) = (op.width / op.block, format!("peaks_{}_r{}", op.width, op.rows.capacity));
+        let k = self.kernel(name, [padded(blocks) / 16, op.rows.capacity, 1], 16 * 8);
+        let (row, block, lane) = (k.workgroup(1), k.workgroup(0) * 16 + k.thread() / 8, k.thread() % 8);
+        k.when(row.below(StepTable::new(&k).count(op.rows)), || {
+            let row_of = |name, width| k.buffer(name, op.rows.capacity * padded(width) * 4).at(row * padded(width));
+            let own = row_of("logits", op.width).at(block.min(blocks - 1) * op.block + lane * 4);
+            let logits = (0..op.block).step_by(32).flat_map(|first| own.at(first).floats::<4>());
+            let peak = reduce::across(logits.reduce(Float::max).expect("a block has a span"), 1, 8, Float::max);
+            k.when(lane.equals(0), || row_of("peaks", blocks).at(block).set_float(peak));
+        });
+        k.finish()
+    }
+
     /// Turns the rows of f32 in `from` into the activation `out`.
     fn quantise(&self, from: &str, rows: ops::Rows, width: usize) -> Kernel {
         let k = self.per_quad("quantise", rows, width);

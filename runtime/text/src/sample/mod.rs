@@ -2,14 +2,16 @@
 //!
 //! The order is: bias, penalties, constraint, temperature, top-k, top-p, min-p.
 
+mod draw;
 mod scan;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{HashMap, VecDeque};
 
+use draw::{draw, pick};
 use rand::{Rng, SeedableRng, rngs::StdRng};
-use scan::{BLOCK, Scan};
+use scan::Scan;
 
 use crate::SamplingDefaults;
 
@@ -115,14 +117,26 @@ impl Sampler {
         }
     }
 
-    /// Chooses a token, and takes it as the reply's next.
-    pub fn sample(&mut self, logits: &[f32]) -> Result<Sampled, SampleError> {
-        let is_adjusted = self.adjust(logits)?;
-        let scan = Scan::new(if is_adjusted { &self.adjusted } else { logits });
-        if !scan.peak.is_finite() {
-            return Err(SampleError::NotFinite);
-        }
-        let token = choose(&scan, &self.options, self.random.random());
+    /// Logits that share a peak.
+    pub const BLOCK: usize = scan::BLOCK;
+
+    /// Whether, given the peaks, it reads only a few blocks of a row.
+    pub fn is_quick(&self) -> bool {
+        let options = &self.options;
+        !self.adjusts() && options.logprobs.is_none() && (options.top_k > 0 || options.top_p >= 1.0)
+    }
+
+    /// Chooses a token, and takes it as the reply's next. `peaks` has the largest logit of any number of the first blocks.
+    pub fn sample(&mut self, logits: &[f32], peaks: &[f32]) -> Result<Sampled, SampleError> {
+        let is_adjusted = self.adjusts();
+        let scan = if is_adjusted {
+            self.adjust(logits)?;
+            Scan::new(&self.adjusted, &[])
+        } else {
+            Scan::new(logits, peaks)
+        };
+        let token = scan.peak.is_finite().then(|| choose(&scan, &self.options, &mut || self.random.random()));
+        let token = token.flatten().ok_or(SampleError::NotFinite)?;
         if let Some(constraint) = &mut self.constraint {
             constraint.accept(token).map_err(SampleError::Constraint)?;
         }
@@ -134,7 +148,7 @@ impl Sampler {
             *self.counts.entry(token).or_default() += 1;
         }
         let logprobs = self.options.logprobs.map(|count| match is_adjusted {
-            true => logprobs(&Scan::new(logits), token, count),
+            true => logprobs(&Scan::new(logits, peaks), token, count),
             false => logprobs(&scan, token, count),
         });
         Ok(Sampled { token, logprobs })
@@ -142,16 +156,21 @@ impl Sampler {
 
     /// Reports on a token that was given and not chosen. It changes no later choice.
     pub fn score(&self, logits: &[f32], token: u32) -> Sampled {
-        Sampled { token, logprobs: self.options.logprobs.map(|count| logprobs(&Scan::new(logits), token, count)) }
+        Sampled { token, logprobs: self.options.logprobs.map(|count| logprobs(&Scan::new(logits, &[]), token, count)) }
     }
 
-    /// Fills `adjusted`, unless it would equal `logits`.
-    fn adjust(&mut self, logits: &[f32]) -> Result<bool, SampleError> {
+    fn adjusts(&self) -> bool {
+        let Sampler { options, constraint, counts, .. } = self;
+        !options.logit_bias.is_empty()
+            || options.repetition_penalty != 1.0
+            || !counts.is_empty()
+            || constraint.is_some()
+    }
+
+    /// Fills `adjusted`.
+    fn adjust(&mut self, logits: &[f32]) -> Result<(), SampleError> {
         let Sampler { options, constraint, adjusted, .. } = self;
         let penalty = options.repetition_penalty;
-        if options.logit_bias.is_empty() && penalty == 1.0 && self.counts.is_empty() && constraint.is_none() {
-            return Ok(false);
-        }
         logits.clone_into(adjusted);
         let mut change = |token: u32, new: &dyn Fn(f32) -> f32| {
             if let Some(logit) = adjusted.get_mut(token as usize) {
@@ -173,23 +192,21 @@ impl Sampler {
         if let Some(constraint) = constraint {
             constraint.mask(adjusted).map_err(SampleError::Constraint)?;
         }
-        Ok(true)
+        Ok(())
     }
 }
 
-/// `draw` is uniform in [0, 1).
-fn choose(scan: &Scan, options: &Sampling, draw: f64) -> u32 {
+/// `random` is uniform in [0, 1). There is a token unless the scan's peaks are wrong.
+fn choose(scan: &Scan, options: &Sampling, random: &mut dyn FnMut() -> f64) -> Option<u32> {
     let &Sampling { temperature, top_k, top_p, min_p, .. } = options;
     if temperature.is_nan() || temperature < COLDEST {
-        return scan.top(1, scan.peak)[0].id;
+        return Some(scan.top(1, scan.peak).first()?.id);
     }
-    let weigh = scan.weigher(temperature);
     if top_k == 0 && top_p >= 1.0 && min_p <= 0.0 {
-        let (block, draw) = pick(&scan.block_weights(temperature), draw);
-        let weights: Vec<f32> = scan.logits[block * BLOCK..].iter().take(BLOCK).map(|&logit| weigh(logit)).collect();
-        return (block * BLOCK + pick(&weights, draw).0) as u32;
+        return draw(scan, temperature, random);
     }
 
+    let weigh = scan.weigher(temperature);
     let floor = (scan.peak + temperature * min_p.max(0.0).ln()).min(scan.peak);
     let mut kept;
     let mut wanted_weight = f32::INFINITY;
@@ -218,20 +235,7 @@ fn choose(scan: &Scan, options: &Sampling, draw: f64) -> u32 {
             break;
         }
     }
-    kept[pick(&weights, draw).0].id
-}
-
-/// The item that `draw` falls on, never one of weight 0, and how far into that item it falls.
-fn pick(weights: &[f32], draw: f64) -> (usize, f64) {
-    let mut left = draw * weights.iter().copied().map(f64::from).sum::<f64>();
-    let mut last = 0;
-    for (index, weight) in weights.iter().copied().map(f64::from).enumerate().filter(|&(_, weight)| weight > 0.0) {
-        if left < weight {
-            return (index, left / weight);
-        }
-        (left, last) = (left - weight, index);
-    }
-    (last, 1.0)
+    Some(kept.get(pick(&weights, random()).0)?.id)
 }
 
 fn logprobs(scan: &Scan, chosen: u32, count: usize) -> Logprobs {

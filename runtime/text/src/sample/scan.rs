@@ -1,7 +1,7 @@
 //! Whole-vocabulary passes over logits, written so that the compiler vectorises them.
 
 /// Logits are summarised in blocks, so that searches can pass over nearly all of them.
-pub(super) const BLOCK: usize = 128;
+pub const BLOCK: usize = 128;
 const LANES: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
@@ -44,14 +44,16 @@ fn exp2(x: f32) -> f32 {
 /// A row of logits with the largest of each block.
 pub(super) struct Scan<'a> {
     pub logits: &'a [f32],
-    peaks: Vec<f32>,
+    pub peaks: Vec<f32>,
     pub peak: f32,
 }
 
 impl<'a> Scan<'a> {
-    pub fn new(logits: &'a [f32]) -> Self {
+    /// `known` has the peaks of any number of the first blocks, which are then not read.
+    pub fn new(logits: &'a [f32], known: &[f32]) -> Self {
         let peak = |values: &[f32]| reduce(values, f32::NEG_INFINITY, |x| x, larger);
-        let peaks: Vec<f32> = logits.chunks(BLOCK).map(peak).collect();
+        let mut peaks = known[..known.len().min(logits.len() / BLOCK)].to_vec();
+        peaks.extend(logits[peaks.len() * BLOCK..].chunks(BLOCK).map(peak));
         Scan { logits, peak: peak(&peaks), peaks }
     }
 
@@ -62,7 +64,7 @@ impl<'a> Scan<'a> {
     }
 
     /// Each block's weight. Blocks so light that all of them together would be lost in rounding count as 0.
-    pub fn block_weights(&self, temperature: f32) -> Vec<f32> {
+    fn block_weights(&self, temperature: f32) -> Vec<f32> {
         #[cfg(target_arch = "x86_64")]
         if std::arch::is_x86_feature_detected!("avx2") {
             #[target_feature(enable = "avx2")]
@@ -140,7 +142,7 @@ mod tests {
         let mut sorted: Vec<u32> = (0..5003).collect();
         sorted.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
         for count in [0, 1, 2, 39, 40, 41, 5003, 9000] {
-            let ids: Vec<u32> = Scan::new(&logits).top(count, f32::NEG_INFINITY).iter().map(|c| c.id).collect();
+            let ids: Vec<u32> = Scan::new(&logits, &[]).top(count, f32::NEG_INFINITY).iter().map(|c| c.id).collect();
             assert_eq!(ids, sorted[..count.min(5003)]);
         }
     }

@@ -14,25 +14,25 @@ fn logits() -> Vec<f32> {
 }
 
 fn shares(logits: &[f32], options: Sampling) -> Vec<f64> {
-    let (scan, mut shares) = (Scan::new(logits), vec![0.0; logits.len()]);
+    let (scan, mut shares) = (Scan::new(logits, &[]), vec![0.0; logits.len()]);
     for draw in 0..2000 {
-        shares[choose(&scan, &options, f64::from(draw) / 2000.0) as usize] += 1.0 / 2000.0;
+        shares[choose(&scan, &options, &mut || f64::from(draw) / 2000.0).unwrap() as usize] += 1.0 / 2000.0;
     }
     shares
 }
 
 fn run(options: Sampling, prompt: &[u32], count: usize) -> Vec<u32> {
     let mut sampler = Sampler::new(options, prompt, None);
-    (0..count).map(|_| sampler.sample(&logits()).unwrap().token).collect()
+    (0..count).map(|_| sampler.sample(&logits(), &[]).unwrap().token).collect()
 }
 
 #[test]
 fn each_filter_leaves_the_right_distribution() {
     let all = Sampling::default;
     let cases = [
-        (all(), [4.0, 3.0, 2.0, 1.0]),
+        (Sampling { top_k: 9, ..all() }, [4.0, 3.0, 2.0, 1.0]),
         (Sampling { temperature: 0.0, ..all() }, [1.0, 0.0, 0.0, 0.0]),
-        (Sampling { temperature: 0.5, ..all() }, [16.0, 9.0, 4.0, 1.0]),
+        (Sampling { temperature: 0.5, top_k: 9, ..all() }, [16.0, 9.0, 4.0, 1.0]),
         (Sampling { top_k: 3, ..all() }, [4.0, 3.0, 2.0, 0.0]),
         (Sampling { top_p: 0.75, ..all() }, [4.0, 3.0, 2.0, 0.0]),
         (Sampling { top_p: 0.0, ..all() }, [1.0, 0.0, 0.0, 0.0]),
@@ -46,6 +46,39 @@ fn each_filter_leaves_the_right_distribution() {
             assert!((shares[id] - weight / weights.iter().sum::<f64>()).abs() < 2e-3, "{options:?} at {id}");
         }
     }
+}
+
+/// The blocks differ in how far their peaks overstate them: flat, with one spike, and a short one at the end.
+#[test]
+fn drawing_from_all_the_tokens_gives_their_softmax() {
+    const DRAWS: usize = 40_000;
+    let mut logits = vec![-30.0; 40 * Sampler::BLOCK + 6];
+    logits[128..256].fill(0.0);
+    (logits[300], logits[4500], logits[4501], logits[5123]) = (4.0, 3.0, 4.5, 2.0);
+    for temperature in [1.0f32, 0.6] {
+        let options = Sampling { temperature, seed: Some(1), ..Sampling::default() };
+        let (mut sampler, peaks) = (Sampler::new(options, &[], None), Scan::new(&logits, &[]).peaks);
+        let mut counts = vec![0.0; logits.len()];
+        (0..DRAWS).for_each(|_| counts[sampler.sample(&logits, &peaks).unwrap().token as usize] += 1.0);
+        let weights: Vec<f32> = logits.iter().map(|logit| (logit / temperature).exp()).collect();
+        for ids in [128..192, 192..256, 300..301, 4500..4501, 4501..4502, 5123..5124, 0..128] {
+            let expected = DRAWS as f32 * weights[ids.clone()].iter().sum::<f32>() / weights.iter().sum::<f32>();
+            let found: f32 = counts[ids.clone()].iter().sum();
+            assert!((found - expected).abs() <= 4.0 * expected.sqrt(), "{ids:?}: {found} for {expected}");
+        }
+    }
+}
+
+#[test]
+fn peaks_past_the_row_are_ignored_and_wrong_ones_are_an_error() {
+    let sample = |temperature, peaks: &[f32]| {
+        let options = Sampling { temperature, ..Sampling::default() };
+        Sampler::new(options, &[], None).sample(&logits()[..710], peaks).map(|sampled| sampled.token)
+    };
+    let mut peaks = Scan::new(&logits(), &[]).peaks;
+    peaks[5..].fill(99.0);
+    assert_eq!(sample(0.0, &peaks).unwrap(), 700);
+    assert!([0.0, 1.0].into_iter().all(|temperature| sample(temperature, &[999.0; 5]).is_err()));
 }
 
 #[test]
@@ -73,7 +106,7 @@ fn a_seed_fixes_the_draws() {
 #[test]
 fn logprobs_ignore_the_sampling_options() {
     let options = Sampling { temperature: 0.0, logit_bias: vec![(130, 9.0)], logprobs: Some(2), ..Sampling::default() };
-    let Logprobs { chosen, top } = Sampler::new(options, &[], None).sample(&logits()).unwrap().logprobs.unwrap();
+    let Logprobs { chosen, top } = Sampler::new(options, &[], None).sample(&logits(), &[]).unwrap().logprobs.unwrap();
     let percent = |logprob: f32| (logprob.exp() * 100.0).round();
     assert_eq!(percent(chosen), 10.0);
     assert_eq!(top.iter().map(|&(id, x)| (id, percent(x))).collect::<Vec<_>>(), [(700, 40.0), (3, 30.0)]);
@@ -82,6 +115,9 @@ fn logprobs_ignore_the_sampling_options() {
 #[test]
 fn broken_logits_are_an_error() {
     for logits in [&[f32::NAN; 20][..], &[0.0, f32::INFINITY], &[]] {
-        assert!(matches!(Sampler::new(Sampling::default(), &[], None).sample(logits), Err(SampleError::NotFinite)));
+        assert!(matches!(
+            Sampler::new(Sampling::default(), &[], None).sample(logits, &[]),
+            Err(SampleError::NotFinite)
+        ));
     }
 }

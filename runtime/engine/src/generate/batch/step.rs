@@ -4,6 +4,7 @@
 //! sampler chooses. Only if it chooses the guess is the next row read. So a sampler sees the same rows, and makes the
 //! same draws, with guesses as without.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use text::{SampleError, Sampled};
@@ -13,7 +14,7 @@ use crate::generate::GenerateError;
 use crate::generate::draft::Guess;
 use crate::generate::payoff::Shape;
 use crate::generate::sequence::Sequence;
-use crate::{Reader, Row, StepError};
+use crate::{Audience, Reader, Row, StepError};
 
 /// One sequence's part in a step.
 pub(super) struct Share {
@@ -33,7 +34,7 @@ impl Share {
         Share { index, count, draft: Vec::new(), spare: None, samples: Vec::new() }
     }
 
-    fn read(&mut self, sequence: &mut Sequence, position: usize, logits: &[f32]) {
+    fn read(&mut self, sequence: &mut Sequence, position: usize, logits: &[f32], peaks: &[f32]) {
         if let Some((scores, &next)) = sequence.scores.as_mut().zip(sequence.tokens.get(position + 1)) {
             return scores.push(sequence.sampler.score(logits, next));
         }
@@ -41,7 +42,7 @@ impl Share {
             sample.as_ref().is_ok_and(|sample| sample.token == guess.token)
         };
         if self.samples.iter().zip(&self.draft).all(was_guessed) {
-            self.samples.push(sequence.sampler.sample(logits));
+            self.samples.push(sequence.sampler.sample(logits, peaks));
         }
     }
 }
@@ -115,16 +116,19 @@ impl Batch {
     }
 
     fn run_rows(&mut self, shares: &mut [Share], rows: &[Row], pages: &[&[u32]]) -> Result<(), StepError> {
+        let are_quick = shares.iter().all(|share| self.running[share.index].sampler.is_quick());
+        let outlets: Vec<_> = self.running.iter().map(|sequence| Arc::clone(&sequence.outlet)).collect();
         let (known, mut running) = (self.tokenizer.token_count(), self.running.iter_mut().enumerate());
         let readers = shares.iter_mut().map(|share| {
             let (_, sequence) = running.find(|&(index, _)| index == share.index).expect("shares are in order");
-            move |row: usize, logits: &[f32]| {
-                share.read(sequence, rows[row].position as usize, &logits[..known.min(logits.len())]);
+            move |row: usize, logits: &[f32], peaks: &[f32]| {
+                share.read(sequence, rows[row].position as usize, &logits[..known.min(logits.len())], peaks);
             }
         });
         let mut readers: Vec<_> = readers.collect();
         let mut readers: Vec<Reader> = readers.iter_mut().map(|reader| reader as Reader).collect();
-        self.stepper.step_apart(rows, pages, &mut readers)
+        let meanwhile = &|| outlets.iter().for_each(|outlet| outlet.release());
+        self.stepper.step_apart(rows, pages, Audience { readers: &mut readers, are_quick, meanwhile })
     }
 
     /// Sends a member's new tokens, and keeps the rows that led to them.

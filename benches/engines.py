@@ -75,7 +75,9 @@ class Ours:
         machine = self.machine(row.cores)
         tables = [("[host]", machine["host"])]
         if row.on_gpu:
-            limits = {"memory": row.gpu_gib and f"{row.gpu_gib}GiB", "architecture": row.architecture}
+            # The allocation that limits the card is rounded up, which leaves a little less than was asked for.
+            memory = row.gpu_gib and f"{int(row.gpu_gib * 1024) - 8}MiB"
+            limits = {"memory": memory, "architecture": row.architecture}
             tables.append(("[[gpu]]", machine["gpu"][0] | {key: value for key, value in limits.items() if value}))
         target = self.work / "target.toml"
         with target.open("w") as file:

@@ -9,7 +9,7 @@ mod tests;
 
 use std::collections::{HashMap, VecDeque};
 
-use draw::{draw, pick};
+use draw::pick;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use scan::Scan;
 
@@ -123,7 +123,9 @@ impl Sampler {
     /// Whether, given the peaks, it reads only a few blocks of a row.
     pub fn is_quick(&self) -> bool {
         let options = &self.options;
-        !self.adjusts() && options.logprobs.is_none() && (options.top_k > 0 || options.top_p >= 1.0)
+        !self.adjusts()
+            && options.logprobs.is_none()
+            && (options.top_k > 0 || options.top_p >= 1.0 && options.seed.is_none())
     }
 
     /// Chooses a token, and takes it as the reply's next. `peaks` has the largest logit of any number of the first blocks.
@@ -203,6 +205,7 @@ fn choose(scan: &Scan, options: &Sampling, random: &mut dyn FnMut() -> f64) -> O
         return Some(scan.top(1, scan.peak).first()?.id);
     }
     if top_k == 0 && top_p >= 1.0 && min_p <= 0.0 {
+        let draw = if options.seed.is_some() { draw::in_order } else { draw::by_rejection };
         return draw(scan, temperature, random);
     }
 

@@ -64,7 +64,7 @@ impl<'a> Scan<'a> {
     }
 
     /// Each block's weight. Blocks so light that all of them together would be lost in rounding count as 0.
-    fn block_weights(&self, temperature: f32) -> Vec<f32> {
+    pub fn block_weights(&self, temperature: f32) -> Vec<f32> {
         #[cfg(target_arch = "x86_64")]
         if std::arch::is_x86_feature_detected!("avx2") {
             #[target_feature(enable = "avx2")]

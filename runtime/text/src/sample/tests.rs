@@ -30,9 +30,9 @@ fn run(options: Sampling, prompt: &[u32], count: usize) -> Vec<u32> {
 fn each_filter_leaves_the_right_distribution() {
     let all = Sampling::default;
     let cases = [
-        (Sampling { top_k: 9, ..all() }, [4.0, 3.0, 2.0, 1.0]),
+        (Sampling { seed: Some(0), ..all() }, [4.0, 3.0, 2.0, 1.0]),
         (Sampling { temperature: 0.0, ..all() }, [1.0, 0.0, 0.0, 0.0]),
-        (Sampling { temperature: 0.5, top_k: 9, ..all() }, [16.0, 9.0, 4.0, 1.0]),
+        (Sampling { temperature: 0.5, seed: Some(0), ..all() }, [16.0, 9.0, 4.0, 1.0]),
         (Sampling { top_k: 3, ..all() }, [4.0, 3.0, 2.0, 0.0]),
         (Sampling { top_p: 0.75, ..all() }, [4.0, 3.0, 2.0, 0.0]),
         (Sampling { top_p: 0.0, ..all() }, [1.0, 0.0, 0.0, 0.0]),
@@ -56,10 +56,11 @@ fn drawing_from_all_the_tokens_gives_their_softmax() {
     logits[128..256].fill(0.0);
     (logits[300], logits[4500], logits[4501], logits[5123]) = (4.0, 3.0, 4.5, 2.0);
     for temperature in [1.0f32, 0.6] {
-        let options = Sampling { temperature, seed: Some(1), ..Sampling::default() };
-        let (mut sampler, peaks) = (Sampler::new(options, &[], None), Scan::new(&logits, &[]).peaks);
+        let (scan, mut random) = (Scan::new(&logits, &[]), StdRng::seed_from_u64(1));
         let mut counts = vec![0.0; logits.len()];
-        (0..DRAWS).for_each(|_| counts[sampler.sample(&logits, &peaks).unwrap().token as usize] += 1.0);
+        (0..DRAWS).for_each(|_| {
+            counts[draw::by_rejection(&scan, temperature, &mut || random.random()).unwrap() as usize] += 1.0
+        });
         let weights: Vec<f32> = logits.iter().map(|logit| (logit / temperature).exp()).collect();
         for ids in [128..192, 192..256, 300..301, 4500..4501, 4501..4502, 5123..5124, 0..128] {
             let expected = DRAWS as f32 * weights[ids.clone()].iter().sum::<f32>() / weights.iter().sum::<f32>();

@@ -5,6 +5,7 @@ mod counting;
 mod delivery;
 mod probes;
 mod saving;
+mod spares;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -55,6 +56,8 @@ pub struct Engine {
     /// Each cache of experts' counts when last read, widened so that they outlast the device's 32 bits.
     expert_counts: HashMap<Slice, [u64; 3]>,
     counting: Option<Counting>,
+    /// For pages, and for states.
+    spares: [spares::Spares; 2],
 }
 
 /// What every executor of steps needs.
@@ -125,6 +128,7 @@ impl Engine {
             prefers_prefill: false,
             expert_counts: HashMap::new(),
             counting,
+            spares: Default::default(),
         };
         engine.run(Part::Setup, [Fill::ALL; 2], &|| ()).map_err(LoadError::Device)?;
         Ok(engine)

@@ -22,8 +22,14 @@ impl Engine {
     /// The bytes of each of these pages or slots.
     pub(super) fn save(&mut self, contents: Contents, items: &[usize]) -> Result<Vec<Vec<u8>>, StepError> {
         let item_bytes = self.item_bytes(contents);
-        let mut saved: Vec<Vec<u8>> = items.iter().map(|_| Vec::with_capacity(item_bytes)).collect();
-        for Transfer { buffer, range, part, members } in self.transfers(contents, items)? {
+        let transfers = self.transfers(contents, items)?;
+        // Without a GPU, no core is free to prepare memory meanwhile.
+        let mut saved = if self.loaded.program.gpus.is_empty() {
+            items.iter().map(|_| Vec::with_capacity(item_bytes)).collect()
+        } else {
+            self.spares[usize::from(contents == Contents::State)].take(items.len(), item_bytes)
+        };
+        for Transfer { buffer, range, part, members } in transfers {
             let bytes = self.read(buffer, range).map_err(StepError::Fault)?;
             for (member, bytes) in members.into_iter().zip(bytes.chunks(part.len())) {
                 saved[member].extend_from_slice(bytes);

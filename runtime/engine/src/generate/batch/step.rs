@@ -131,7 +131,7 @@ impl Batch {
         self.stepper.step_apart(rows, pages, Audience { readers: &mut readers, are_quick, meanwhile })
     }
 
-    /// Sends a member's new tokens, and keeps the rows that led to them.
+    /// Gives a member's new tokens to its outlet, and keeps the rows that led to them.
     fn settle(&mut self, share: &mut Share) -> Result<(), StepError> {
         let sequence = &mut self.running[share.index];
         let (stored, is_through) = (sequence.lease.stored, share.count == sequence.pending());

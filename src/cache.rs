@@ -54,6 +54,8 @@ impl Cache {
             .filter(|path| path.file_name().is_some_and(|name| name.to_string_lossy().contains(&key)));
         let artifacts = made_so.filter_map(|path| Artifact::open(&path).ok());
         let usable = artifacts.filter(|a| a.manifest().code_version == CODE_VERSION && suits(&a.manifest().summary));
+        // One whose program cannot be read is compiled again, like one that is missing.
+        let usable = usable.filter(|artifact| artifact.program().is_ok());
         let speed = |artifact: &Artifact| artifact.manifest().summary.predicted_decode_tps;
         let path = usable.max_by(|a, b| speed(a).total_cmp(&speed(b)))?.path().to_owned();
         // The time tells `cache prune` when it was last used. A cache that is read-only still serves.

@@ -42,6 +42,19 @@ fn up_compiles_once_and_then_reuses_what_fits() {
 }
 
 #[test]
+fn a_cached_artifact_with_a_damaged_program_is_compiled_again() {
+    let sandbox = Sandbox::new();
+    serve_once(&sandbox, "");
+    let name = format!("cache/artifacts/{}", sandbox.names_in("cache/artifacts")[0]);
+    let program = artifact::Artifact::open(&sandbox.path(&name)).unwrap().section("program").unwrap().to_vec();
+    let mut bytes = sandbox.read(&name);
+    let start = bytes.windows(program.len()).position(|window| window == program).unwrap();
+    bytes[start] ^= 1;
+    sandbox.write(&name, bytes);
+    assert!(!serve_once(&sandbox, "").contains("using the cached"));
+}
+
+#[test]
 fn the_cache_is_listed_and_pruned() {
     let sandbox = Sandbox::new();
     sandbox.succeeds("powerinfer run model.gguf -p a -n 1");

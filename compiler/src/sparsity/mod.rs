@@ -138,7 +138,12 @@ pub(crate) fn fit(source: &Source, plan: &Plan, max_kl: f64, folder: &Path) -> R
     let (mut trial, [fitting, checking]) = Trial::start(source, plan, folder, [fitting, checking])?;
     let magnitudes = trial.magnitudes(&fitting)?;
     tracing::info!("measuring which layers bear skipping best");
-    let allocation = Allocation::measure(magnitudes, |thresholds| trial.kl(&fitting, BAND_TOKENS, thresholds))?;
+    let allocation =
+        Allocation::measure(magnitudes, |thresholds| match trial.kl(&fitting, BAND_TOKENS, thresholds)? {
+            // No other text would come out so much lower.
+            kl if thresholds.is_empty() && kl > 4.0 * max_kl => Err(beyond_reach(kl, max_kl)),
+            kl => Ok(kl),
+        })?;
     let mut measure = |text: &Text, skipped: f64, what: &str| {
         let kl = trial.kl(text, usize::MAX, &allocation.thresholds(skipped))?;
         tracing::info!("skipping {:.1}% of the cold weights gives a KL of {kl:.4} on the {what} text", 100.0 * skipped);
@@ -169,12 +174,16 @@ pub(crate) fn fit(source: &Source, plan: &Plan, max_kl: f64, folder: &Path) -> R
         kl = measure(&checking, skipped, "held-out")?;
     }
     if kl > max_kl || kl.is_nan() {
-        return Err(CompileError::Option(format!(
-            "rounding alone gives this model a KL of {kl:.2e} once its neurons are divided, which is over the budget of \
-             {max_kl}; raise --max-kl, or leave it out"
-        )));
+        return Err(beyond_reach(kl, max_kl));
     }
     Ok(Fit { thresholds: allocation.thresholds(skipped), kl, read_fraction: trial.read_fraction(&checking)? })
+}
+
+fn beyond_reach(rounding_kl: f64, max_kl: f64) -> CompileError {
+    CompileError::Option(format!(
+        "rounding alone gives this model a KL of {rounding_kl:.2e} once its neurons are divided, which is over the \
+         budget of {max_kl}; raise --max-kl, or leave it out"
+    ))
 }
 
 /// Cuts the passages into windows, and deals an even sample of them to the fitting and the checking in turn.

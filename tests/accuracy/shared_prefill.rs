@@ -51,6 +51,7 @@ fn ways(card: &str) -> [Way; 3] {
 #[test]
 fn both_take_part_on_simulated_gpus() {
     check(&ways("1050ti"), &simulated(), &[20, 1, 2, 14]);
+    check(&[slow_links("2060", 1)], &simulated(), &[20, 1]);
 }
 
 #[test]

@@ -16,9 +16,7 @@ use super::ffn::selections;
 use crate::pack::{Item, Selection, count, joined, stacked};
 use crate::plan::{Part, Site};
 use crate::sparsity::{Input, SAMPLE_ROWS};
-
-/// About what one core reads. A target has only their total.
-const CORE_GBPS: f64 = 7.0;
+use crate::target::CORE_GBPS;
 
 impl Pass<'_, '_> {
     pub(super) fn skips(&self, part: &Part) -> bool {

@@ -22,6 +22,8 @@ const EMITTED_CAPABILITIES: [u32; 8] = [61, 70, 75, 80, 86, 87, 89, 90];
 const MAX_CARDS: usize = 8;
 /// The CPU that is assumed beside cards of which only the names are known.
 const PLAIN_CORES: usize = 4;
+/// About what one core reads. A target has only their total.
+pub(crate) const CORE_GBPS: f64 = 7.0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
@@ -64,7 +66,7 @@ impl Host {
     fn beside(cards: &[Card], cores: usize) -> Self {
         let shared = cards.iter().find(|card| card.shares_memory);
         Self {
-            read_gbps: (7.0 * cores as f64).min(45.0),
+            read_gbps: (CORE_GBPS * cores as f64).min(45.0),
             bus_gbps: shared.map_or(f64::INFINITY, |c| c.memory_gbps),
             memory_bytes: shared.map(|card| card.budget_bytes),
         }

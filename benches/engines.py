@@ -81,7 +81,7 @@ class Ours:
         if row.on_gpu:
             # The allocation that limits the card is rounded up, which leaves a little less than was asked for.
             memory = row.gpu_gib and f"{int(row.gpu_gib * 1024) - 8}MiB"
-            limits = {"memory": memory, "architecture": row.architecture}
+            limits = {"memory": memory, "architecture": row.architecture, "processors": row.processors}
             tables.append(("[[gpu]]", machine["gpu"][0] | {key: value for key, value in limits.items() if value}))
         target = self.work / "target.toml"
         with target.open("w") as file:
@@ -123,8 +123,9 @@ class Peer:
             raise Failure("this llama.cpp finds no CUDA device; give --peer one that was built with CUDA")
 
     def bench(self, row: Row, model: Path, setting: str, wrapper: list[str]) -> Json:
-        # The first of the two passes is its warm-up, on other tokens.
-        work = ["-c", row.context, "-npp", f"{row.prompt},{row.prompt}", "-ntg", row.generate, "-npl", row.sequences]
+        # The first of the two passes is its warm-up, on other tokens. With few processors the second is long enough.
+        passes = f"{min(row.prompt, 512) if row.processors else row.prompt},{row.prompt}"
+        work = ["-c", row.context, "-npp", passes, "-ntg", row.generate, "-npl", row.sequences]
         flags = [*work, "-t", row.cores, "-fit", "off", "--output-format", "jsonl", *shlex.split(setting)]
         done = run([*wrapper, self.program, "-m", model, *flags], **self.variables)
         if done.returncode == 0 and "{" not in done.stdout:

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from engines import complaint, run
+from rows import Row
 from shapes import SHAPES
 
 # It runs as a command, so that the rest of the benchmark needs no package.
@@ -19,17 +20,19 @@ class ModelFiles:
     def has(self, name: str) -> bool:
         return name in self.given or name in SHAPES
 
-    def path(self, name: str) -> Path:
+    def path(self, row: Row) -> Path:
         """A written file lasts until another is needed. Its name, which the results show, says what it is."""
-        if name in self.given:
-            return self.given[name]
-        whole = SHAPES[name].layers
-        layers = min(whole, self.most_layers or whole)
-        path = self.work / f"{name}{f'-{layers}-layers' if layers < whole else ''}-random.gguf"
+        if row.model in self.given:
+            return self.given[row.model]
+        whole = SHAPES[row.model].layers
+        layers = min(row.layers or whole, self.most_layers or whole)
+        parts = [row.model, row.layer_type, f"{layers}-layers" if layers < whole else None, "random.gguf"]
+        path = self.work / "-".join(filter(None, parts))
         if not path.exists():
             for earlier in self.work.glob("*-random.gguf"):
                 earlier.unlink()
-            done = run([sys.executable, WRITER, name, path, "--layers", layers])
+            kind = ["--type", row.layer_type] if row.layer_type else []
+            done = run([sys.executable, WRITER, row.model, path, "--layers", layers, *kind])
             if done.returncode != 0:
                 raise complaint(done)
         return path

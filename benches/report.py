@@ -39,7 +39,7 @@ def table(results: Json) -> str:
     heads = ["Work", "File", "Cores", "Decode", "Other", "Ratio", "Goal", "Prefill", "Other", "Ratio", "Goal"]
     lines, notes = [[*heads, "Share of bandwidth"], ["---"] * (len(heads) + 1)], []
     for row in results["rows"]:
-        if "decode" not in row:
+        if not any(name in row for name in PHASES):
             outcome = f"not run, as {row['skipped']}" if "skipped" in row else f"failed: {row['failed']}"
             notes.append(f"{row['name']}: {outcome}")
             continue
@@ -61,8 +61,8 @@ def table(results: Json) -> str:
 
 def chart(results: Json) -> str:
     """A panel of bars for each phase. Colour repeats what the goal's mark shows, so nothing rests on it alone."""
-    rows = [row for row in results["rows"] if row.get("decode", {}).get("other")]
-    left, panel, bar_room, top, pitch = 330, 290, 150, 84, 26
+    rows = [row for row in results["rows"] if any(row.get(name, {}).get("other") for name in PHASES)]
+    left, panel, bar_room, top, pitch = 400, 290, 150, 84, 26
     width, bottom = left + 2 * panel, top + pitch * len(rows)
 
     def text(x: float, y: float, words: str, style: str = "") -> str:

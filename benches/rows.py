@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from shapes import SHAPES
 
-SEVEN, EIGHT, EXPERTS, TRAINED = "llama2-7b", "qwen3-8b", "qwen3.5-35b-a3b", "trained"
+SEVEN, EIGHT, LARGE, EXPERTS, TRAINED = "llama2-7b", "qwen3-8b", "qwen3.8-27b", "qwen3.5-35b-a3b", "trained"
 MODELS = (*SHAPES, TRAINED)
 ALL_ON_GPU = ("-ngl 99",)
 CPU_ALONE = "-ngl 0 -dev none"
@@ -31,7 +31,14 @@ class Row:
     bench_flags: tuple[str, ...] = ()
     # Compiles for this in place of the card's own.
     architecture: str | None = None
-    # Our CPU path, which needs a llama.cpp that was built for the same instructions.
+    # The card's processors that both engines may use.
+    processors: int | None = None
+    # Of the model's layers, only so many, with their matrices in this type.
+    layers: int | None = None
+    layer_type: str | None = None
+    # The build of llama.cpp, unless it is the native one.
+    peer: str | None = None
+    # Our CPU path.
     cpu_path: str | None = None
     # Decoding also meets its goal at this share of the cores' bandwidth.
     enough_bandwidth: float | None = None
@@ -57,6 +64,43 @@ def experts_in(gib: float, *settings: str) -> Row:
     return replace(in_memory(EXPERTS, gib, *settings), name=f"experts-{gib}gib")
 
 
+def caching(mib: int) -> list[str]:
+    return [f"-ngl 99 -cmoe --moe-cache-mib {mib}{share} -lm none" for share in ("", " --moe-cache-cpu-share 0.25")]
+
+
+def batch(tokens: int, flags: str = "") -> str:
+    return f"-ngl 99 {flags}{' ' if flags else ''}-ub {tokens} -b {tokens}"
+
+
+def reading(name: str, model: str, tokens: int, processors: int | None, goal: float, *settings: str) -> Row:
+    """Only its prefill counts. With 6 processors it stands for a GTX 1050 Ti, and with 28 for an RTX 3060."""
+    card = {None: "", 6: ", 6 processors as sm_61", 28: ", 28 processors"}[processors]
+    work = f"{model}, {tokens:,} tokens{card}"
+    row = Row(name, work, model, None, goal, settings, prompt=tokens, context=tokens + 256, processors=processors)
+    if processors == 6:
+        return replace(row, architecture="sm_61", peer="pascal", generate=4)
+    return replace(row, architecture="sm_86", generate=4) if processors else replace(row, generate=200)
+
+
+def limited(row: Row, gib: float) -> Row:
+    settings = tuple(flags + NOT_MAPPED for flags in row.peer_settings)
+    return replace(row, work=row.work.replace(",", f" in {gib} GiB,", 1), gpu_gib=gib, peer_settings=settings)
+
+
+def shortened(row: Row, layers: int) -> Row:
+    return replace(row, work=f"{layers} layers of {row.work}", layers=layers)
+
+
+def small_quant(kind: str) -> list[Row]:
+    name = kind.lower()
+    rows = [
+        Row(f"{name}-gpu", f"{LARGE}, all on the GPU", LARGE, 1.3, None),
+        reading(f"{name}-28", LARGE, 512, 28, 1.0, *ALL_ON_GPU),
+        shortened(reading(f"{name}-sm61", LARGE, 512, 6, 1.0, *ALL_ON_GPU), 8),
+    ]
+    return [replace(row, work=row.work.replace(LARGE, f"{LARGE} in {kind}"), layer_type=kind) for row in rows]
+
+
 def without_goals(model: str) -> list[Row]:
     gpu = Row(f"shape-{model}-gpu", f"{model}, all on the GPU", model, None, None, generate=tokens_for(model))
     cpu = on_cpu(f"shape-{model}-cpu", f"{model}, CPU alone", model, None, None)
@@ -74,8 +118,30 @@ NOT_MAPPED = " -lm none"
 DENSE_SMALL = ("-ngl 99 -ncffn 27 -lm none", "-ngl 20 -lm none")
 DENSE = Row("dense-3.5gib", f"{EIGHT} in 3.5 GiB", EIGHT, 2.0, 1.2, DENSE_SMALL, gpu_gib=3.5)
 EXPERTS_LARGE = experts_in(7.5, "-ngl 99 -cmoe --moe-cache-mib 4800 -lm none", "-ngl 99 -ncmoe 30 -lm none")
+EXPERTS_BATCHES = (batch(8192, "-ncmoe 35"), batch(4096, "-ncmoe 32"))
+DENSE_BATCHES = (batch(512), batch(2048))
+DEEP = shortened(reading("prompt-8b-28", EIGHT, 16384, 28, 1.3, *DENSE_BATCHES), 8)
+LONG_PROMPTS = [
+    limited(reading("prompt-35b", EXPERTS, 8192, None, 1.5, *EXPERTS_BATCHES), 7.5),
+    limited(reading("prompt-35b-28", EXPERTS, 8192, 28, 1.4, *EXPERTS_BATCHES), 7.5),
+    limited(reading("prompt-35b-3.5gib-28", EXPERTS, 8192, 28, 1.4, batch(4096, "-cmoe"), batch(2048, "-cmoe")), 3.5),
+    limited(reading("prompt-35b-sm61", EXPERTS, 4096, 6, 1.5, batch(4096, "-ncmoe 32")), 7.5),
+    reading("prompt-8b-short-sm61", EIGHT, 512, 6, 1.25, *ALL_ON_GPU),
+    shortened(reading("prompt-8b-sm61", EIGHT, 8192, 6, 1.25, *DENSE_BATCHES), 8),
+    DEEP,
+    replace(
+        DEEP,
+        name="prompt-8b-q8-28",
+        work=f"{DEEP.work}, 8-bit cache",
+        prefill_goal=1.2,
+        peer_settings=tuple(f"{flags} -ctk q8_0 -ctv q8_0" for flags in DENSE_BATCHES),
+        compile_flags=("--kv", "q8"),
+    ),
+    limited(reading("prompt-27b-28", LARGE, 8192, 28, 1.4, batch(2048, "-ncffn 60")), 7.5),
+]
 
 ROWS = [
+    *LONG_PROMPTS,
     Row("gpu-llama", f"{SEVEN}, all on the GPU", SEVEN, 1.3, 1.0),
     Row("gpu-qwen", f"{EIGHT}, all on the GPU", EIGHT, 1.3, 1.0),
     Row("gpu-sm61", f"{EIGHT}, all on the GPU, as sm_61 code", EIGHT, None, None, architecture="sm_61"),
@@ -102,29 +168,15 @@ ROWS = [
         prefill_goal=None,
         compile_flags=("--no-stream",),
     ),
-    # These settings follow from the tensors' sizes and have not run on a card, so each has a smaller one beside it.
-    in_memory(
-        "gemma4-26b-a4b",
-        7.5,
-        *(f"-ngl 99 -cmoe --moe-cache-mib {mib} -lm none" for mib in (4800, 4200)),
-        *(f"-ngl 99 -ncmoe {layers} -lm none" for layers in (21, 23)),
-    ),
-    in_memory(
-        "gpt-oss-20b",
-        7.5,
-        *(f"-ngl 99 -cmoe --moe-cache-mib {mib} -lm none" for mib in (5600, 5000)),
-        *(f"-ngl 99 -ncmoe {layers} -lm none" for layers in (10, 12)),
-    ),
-    in_memory(
-        "gemma4-12b",
-        7.5,
-        *(f"-ngl 99 -ncffn {layers} -lm none" for layers in (5, 8)),
-        *(f"-ngl {layers} -lm none" for layers in (45, 42)),
-    ),
+    in_memory("gemma4-26b-a4b", 7.5, *caching(4800), "-ngl 99 -ncmoe 21 -lm none"),
+    in_memory("gpt-oss-20b", 7.5, *caching(5600), "-ngl 99 -ncmoe 11 -lm none"),
+    in_memory("gemma4-12b", 7.5, *(f"-ngl 99 -ncffn {layers} -lm none" for layers in (1, 2, 4))),
+    *small_quant("IQ3_XXS"),
+    *small_quant("IQ2_S"),
     replace(on_cpu("cpu-dense", f"{EIGHT}, CPU alone", EIGHT, 1.1, 1.1), enough_bandwidth=0.92),
     replace(on_cpu("cpu-experts", f"{EXPERTS}, CPU alone", EXPERTS, 1.1, 1.1), enough_bandwidth=0.92, generate=200),
-    replace(on_cpu("cpu-avx2", f"{EIGHT}, CPU alone, AVX2", EIGHT, 1.1, 1.0), cpu_path="avx2"),
-    replace(on_cpu("cpu-portable", f"{EIGHT}, CPU alone, portable", EIGHT, 1.1, 1.0), cpu_path="portable"),
+    replace(on_cpu("cpu-avx2", f"{EIGHT}, CPU alone, AVX2", EIGHT, 1.1, 1.0), peer="avx2", cpu_path="avx2"),
+    replace(on_cpu("cpu-portable", f"{EIGHT}, CPU alone, portable", EIGHT, 1.1, 1.0), peer="portable", cpu_path="portable"),
     *speculation("edit", "editing code", 1.5),
     *speculation("prose", "writing prose", 0.97, "--temperature", "0.8"),
 ]

@@ -44,6 +44,7 @@ def arguments() -> argparse.Namespace:
     add("--peer", type=Path, metavar="DIR", help="the folder of llama-batched-bench")
     add("--peer-avx2", type=Path, metavar="DIR", help="the same, built for AVX2 and no more")
     add("--peer-portable", type=Path, metavar="DIR", help="the same, built without AVX")
+    add("--peer-pascal", type=Path, metavar="DIR", help="the same, which takes a GTX 10 card's code paths")
     add("--peer-flags", type=pair, action="append", default=[], metavar="ROWS=FLAGS", help="another setting to try")
     add("--bin", type=Path, default=Path(__file__).parent.parent / "target/release", metavar="DIR", help="our commands")
     add("--rows", nargs="+", metavar="ROW", help="names or patterns, such as 'cpu-*' (default: all but 'shape-*')")
@@ -51,6 +52,7 @@ def arguments() -> argparse.Namespace:
     add("--cores", type=positive, metavar="N", help="in place of each row's own number")
     add("--runs", type=positive, default=1, metavar="N", help="take the median of so many")
     add("--wrapper", metavar="COMMAND", help="limits the GPU's memory in our place; {gib} and {cores} are filled in")
+    add("--fewer", metavar="COMMAND", help="limits the GPU's processors; {processors} is filled in")
     add(
         "--work",
         type=Path,
@@ -68,7 +70,7 @@ def arguments() -> argparse.Namespace:
     for pattern in (args.rows or []) + [pattern for pattern, _ in args.peer_flags]:
         if not any(fnmatch(row.name, pattern) for row in ALL_ROWS):
             parser.error(f"no row is named {pattern!r}; --list prints their names")
-    for words in [args.wrapper or "", *(flags for _, flags in args.peer_flags)]:
+    for words in [args.wrapper or "", args.fewer or "", *(flags for _, flags in args.peer_flags)]:
         try:
             shlex.split(words)
         except ValueError as error:
@@ -78,7 +80,8 @@ def arguments() -> argparse.Namespace:
             parser.error(f"there is no folder {folder}")
     if args.show and (args.json or args.model or args.layers or args.rows):
         parser.error("--show gives the whole of an earlier run; leave out --json, --model, --layers and --rows")
-    if not (args.model or args.show or args.list or args.peer or args.peer_avx2 or args.peer_portable):
+    peers = (args.peer, args.peer_avx2, args.peer_portable, args.peer_pascal)
+    if not (args.model or args.show or args.list or any(peers)):
         parser.error("give --peer, or for speculation --model trained=FILE")
     args.rows = args.rows or [row.name for row in ROWS]
     return args
@@ -104,31 +107,35 @@ class Bench:
     def __init__(self, args: argparse.Namespace, work: Path) -> None:
         self.args, self.ours = args, Ours(args.bin, work)
         self.models = ModelFiles({name: Path(file) for name, file in args.model}, work, args.layers)
-        folders = {None: args.peer, "avx2": args.peer_avx2, "portable": args.peer_portable}
+        folders = {None: args.peer, "avx2": args.peer_avx2, "portable": args.peer_portable, "pascal": args.peer_pascal}
         self.peers = {path: Peer(folder) for path, folder in folders.items() if folder}
         self.peer_runs: dict[tuple[object, ...], list[Json]] = {}
 
     @cached_property
-    def has_gpu(self) -> bool:
+    def processors(self) -> int:
+        """Those of the GPU, if there is one."""
         with on_cores(1):
-            return bool(self.ours.measure(1).get("gpu"))
+            return sum(int(card["processors"]) for card in self.ours.measure(1).get("gpu", [])[:1])
 
     def obstacle(self, row: Row) -> str | None:
         if not self.models.has(row.model):
             return f"no --model {row.model}=FILE was given"
-        if row.peer_settings and row.cpu_path not in self.peers:
-            return f"no --peer{f'-{row.cpu_path}' if row.cpu_path else ''} was given"
-        if row.on_gpu and not self.has_gpu:
+        if row.peer_settings and row.peer not in self.peers:
+            return f"no --peer{f'-{row.peer}' if row.peer else ''} was given"
+        if row.on_gpu and not self.processors:
             return "there is no GPU"
+        if row.processors and row.processors != self.processors and not self.args.fewer:
+            return f"the GPU has {self.processors} processors, and no --fewer was given"
         return None
 
     def try_peer(self, row: Row, flags: str, wrapper: list[str], runs: int) -> Json:
         """Runs once more, unless this work has failed or has been run so many times."""
-        key = (row.model, row.cpu_path, row.gpu_gib, row.cores, row.prompt, row.generate, row.sequences, flags)
+        machine = (row.peer, row.gpu_gib, row.processors, row.cores)
+        key = (self.models.path(row), *machine, row.prompt, row.generate, row.sequences, flags)
         each = self.peer_runs.setdefault(key, [])
         if len(each) < runs and not any("failed" in figures for figures in each):
             try:
-                each.append(self.peers[row.cpu_path].bench(row, self.models.path(row.model), flags, wrapper))
+                each.append(self.peers[row.peer].bench(row, self.models.path(row), flags, wrapper))
             except Failure as failure:
                 each[:] = [{"failed": str(failure)}]
         return {"flags": flags} | medians(each)
@@ -151,15 +158,17 @@ class Bench:
             # Left to itself, llama.cpp uses any GPU that it finds.
             settings += more if row.on_gpu else [f"{flags} {CPU_ALONE}" for flags in more]
             if row.on_gpu:
-                self.peers[row.cpu_path].check_gpu()
+                self.peers[row.peer].check_gpu()
         # A small disk holds only one model and one artifact.
         self.ours.artifact.unlink(missing_ok=True)
-        self.ours.compile(row, self.models.path(row.model))
+        self.ours.compile(row, self.models.path(row))
         words = shlex.split(self.args.wrapper or "") if row.gpu_gib else []
         wrapper = [word.replace("{gib}", str(row.gpu_gib)).replace("{cores}", str(row.cores)) for word in words]
+        words = shlex.split(self.args.fewer or "") if row.processors else []
+        fewer = [word.replace("{processors}", str(row.processors)) for word in words]
         with leaving_gpu_memory(row.gpu_gib) if row.gpu_gib and not wrapper else nullcontext():
-            ours, tried = self.take_turns(row, settings, wrapper)
-        result: Json = {"file": self.models.path(row.model).name, "cores": row.cores, "ours": ours, "peer": tried}
+            ours, tried = self.take_turns(row, settings, wrapper + fewer)
+        result: Json = {"file": self.models.path(row).name, "cores": row.cores, "ours": ours, "peer": tried}
         if row.text:
             decode = {"ours": ours["decode_tps"], "other": ours["plain_decode_tps"], "goal": row.decode_goal}
             # On a GPU the two replies have other draws, and round differently.
@@ -173,6 +182,9 @@ class Bench:
                 result[phase]["other"], result[phase]["flags"] = max(speeds)
         if settings and "other" not in result["decode"]:
             result["failed"] = "llama.cpp ran with none of its settings"
+        if row.processors:
+            # Each processor keeps the large card's share of memory, so decoding says nothing of a small card.
+            return {key: value for key, value in result.items() if key != "decode"}
         shares = bandwidth(row, ours, result["decode"].get("other"), self.ours.machine(row.cores))
         return result | {"bandwidth": shares, "enough_bandwidth": row.enough_bandwidth}
 

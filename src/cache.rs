@@ -67,7 +67,7 @@ impl Cache {
             .then(|| folder.join("chat"))
     }
 
-    /// The target file that `powerinfer doctor` last wrote.
+    /// The target file that `powerinfer doctor`, or else the first `up`, last wrote.
     pub fn measurement(&self) -> PathBuf {
         self.0.join("machine.toml")
     }

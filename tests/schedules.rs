@@ -176,7 +176,7 @@ fn accesses(program: &Program, step: &Step) -> Vec<(Slice, bool)> {
         }
         Action::Copy { from, to, .. } => vec![(from, false), (to, true)],
         Action::Gather { list, from, to, evicts, .. } => vec![(list, evicts), (from, false), (to, !evicts)],
-        Action::Signal(_) | Action::Wait(_) => vec![],
+        Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => vec![],
     }
 }
 

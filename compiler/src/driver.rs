@@ -8,13 +8,15 @@ use models::graph::Graph;
 use crate::lower::{Lowered, lower};
 use crate::plan::{Keeping, Placer, Plan, ranked};
 use crate::stages::Staged;
-use crate::{Card, CompileError, Options, Profile, Target};
+use crate::{Card, CompileError, Options, PREFILL_ROWS, Profile, Target};
 
 /// The default context is the last of these that keeps [`SPEED_KEPT`] of the first one's speed.
 const CONTEXTS: [usize; 4] = [4_096, 8_192, 16_384, 32_768];
 /// So is the default number of sequences, where each has windows of its own. Otherwise it is the last.
 const PARALLEL: [usize; 3] = [1, 2, 4];
 const SPEED_KEPT: f64 = 0.9;
+/// What decoding must keep of its speed, where long chunks of prefill take memory that they cannot borrow.
+const SPEED_KEPT_BY_CHUNKS: f64 = 0.975;
 
 pub(crate) fn choose(
     staged: &Staged<'_>,
@@ -39,7 +41,7 @@ pub(crate) fn choose(
     grow(&contexts, |keeping, context| Keeping { context, ..keeping });
     grow(&parallels, |keeping, parallel| Keeping { parallel, ..keeping });
     let mut candidates = steps.iter().rev().flat_map(|(_, ranked)| ranked);
-    let fitted = candidates.find_map(|candidate| fit(staged, &candidate.placer));
+    let fitted = candidates.find_map(|candidate| fit_with_chunks(staged, &candidate.placer));
     let (plan, lowered) = fitted.ok_or_else(|| {
         // One roomy card needs least, and is the quickest to plan for.
         let placers = steps[0].1.iter().map(|candidate| &candidate.placer);
@@ -81,6 +83,19 @@ fn contexts(graph: &Graph, options: &Options) -> Result<Vec<usize>, CompileError
             Ok(contexts)
         }
     }
+}
+
+/// Fits a plan, and then the same with the longest chunks that are worth their memory.
+fn fit_with_chunks(staged: &Staged<'_>, placer: &Placer<'_>) -> Option<(Plan, Lowered)> {
+    let (plan, lowered) = fit(staged, placer)?;
+    let with =
+        |chunk: usize| fit(staged, &Placer { chunk, ..placer.clone() }).filter(|(long, _)| long.allows_long_chunks());
+    let is_cheap = |(long, _): &(Plan, Lowered)| SPEED_KEPT_BY_CHUNKS * long.decode_seconds() <= plan.decode_seconds();
+    let long = match placer.options.prefill_chunk {
+        Some(stated) => with(stated.next_multiple_of(PREFILL_ROWS)),
+        None => plan.long_chunks().into_iter().filter_map(with).find(is_cheap),
+    };
+    Some(long.unwrap_or((plan, lowered)))
 }
 
 /// Places and lowers in turn, until the room left for scratch and staging is what they take.

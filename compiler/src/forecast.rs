@@ -5,7 +5,7 @@ use models::graph::Graph;
 use crate::pack::count;
 use crate::plan::{self, Placement, Site};
 use crate::stages::Staged;
-use crate::{CompileError, Options, Predictor, Target, driver};
+use crate::{CompileError, Options, PREFILL_ROWS, Predictor, Target, driver};
 
 /// Every figure is of a plan, and none is measured.
 #[derive(Clone, Copy, Debug)]
@@ -40,14 +40,15 @@ impl Target {
             all_bytes += units.weights(units.total);
         }
         let mut parts = plan.stages.iter().flat_map(|placement| &placement.parts);
+        let context = plan.capacity.tokens().min(graph.max_context);
         Ok(Forecast {
-            context: plan.capacity.tokens().min(graph.max_context),
+            context,
             gpu_bytes: (0..plan.cards.len()).map(|gpu| program.gpu_bytes(gpu, plan.capacity)).sum(),
             host_bytes: program.host_bytes(plan.capacity),
             gpu_share: resident_bytes / f64::max(all_bytes, 1.0),
             is_all_on_gpus: parts.all(|part| is_resident(&part) || part.units.is_empty()),
             decode_tps: 1.0 / plan.decode_seconds(),
-            prefill_tps: plan.prefill_tps(),
+            prefill_tps: plan.prefill_tps(PREFILL_ROWS.min(context)),
         })
     }
 }

@@ -41,7 +41,7 @@ use stages::Staged;
 pub use target::{Backend, Card, Host, Machine, Measurement, Target};
 pub use templates::ops::CacheType;
 
-/// Large enough that streaming the cold weights once hides behind computing with them.
+/// The rows of a short chunk, which is enough to fill a GPU. A plan with cold weights may also have longer ones.
 const PREFILL_ROWS: usize = 512;
 
 #[derive(Clone, Debug)]
@@ -61,6 +61,8 @@ pub struct Options {
     pub split: Option<Split>,
     /// Sequences whose recurrent state and windows to leave room for. By default, the planner chooses.
     pub parallel: Option<usize>,
+    /// The rows of a long chunk of prefill, in whole short ones. By default, the planner chooses.
+    pub prefill_chunk: Option<usize>,
     /// Where emitted kernels are kept from one compilation to the next.
     pub kernel_cache: Option<PathBuf>,
     /// Where a file that is being written is noted, if it has a name; see [`artifact::Draft`].
@@ -80,6 +82,7 @@ impl Default for Options {
             predictor: Predictor::Auto,
             split: None,
             parallel: None,
+            prefill_chunk: None,
             kernel_cache: None,
             draft_notes: None,
             emits_code: true,

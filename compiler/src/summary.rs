@@ -1,11 +1,11 @@
 //! Describes a plan for the manifest.
 
-use artifact::{GpuSummary, LayerSummary, Program, Stated, Summary};
+use artifact::{GpuSummary, LayerSummary, Program, Speeds, Stated, Summary};
 
 use crate::pack::{count, joined};
-use crate::plan::{Kind, Placement, Plan, Site, speed_ratio};
+use crate::plan::{Keeping, Kind, POSITION, Placement, Plan, Site, speed_ratio};
 use crate::stages::Staged;
-use crate::{Options, Predictor, Source, Split, Target};
+use crate::{CacheType, Options, PREFILL_ROWS, Predictor, Source, Split, Target};
 
 pub(crate) fn summarise(
     source: &Source,
@@ -45,8 +45,19 @@ pub(crate) fn summarise(
         .into_iter()
         .map(|times| times * context)
         .filter(|&longer| longer <= graph.max_context && !plan.cards.is_empty());
-    let longer = longer
-        .map(|longer| (longer, predicted_decode_tps * speed_ratio(staged, target, options, plan.keeping, longer)));
+    let ratio =
+        |context| speed_ratio(staged, target, options, plan.keeping, (Keeping { context, ..plan.keeping }, POSITION));
+    let longer = longer.map(|longer| (longer, predicted_decode_tps * ratio(longer).min(1.0)));
+    let with_q8 = (plan.keeping.kv == CacheType::F16).then(|| {
+        let ratio = speed_ratio(
+            staged,
+            target,
+            options,
+            plan.keeping,
+            (Keeping { kv: CacheType::Q8, ..plan.keeping }, context),
+        );
+        ratio / plan.decode_seconds_at(context)
+    });
     let fit = plan.sparsity.as_ref().and_then(|sparsity| sparsity.fit.as_ref());
     Summary {
         model: source.model.name.clone(),
@@ -65,7 +76,10 @@ pub(crate) fn summarise(
         profiled: source.profile.is_some(),
         predictor: plan.lookahead.map(|lookahead| lookahead.guesser),
         predicted_decode_tps,
-        predicted_prefill_tps: plan.prefill_tps(),
+        predicted_prefill_tps: plan.prefill_tps(PREFILL_ROWS.min(context)),
+        predicted_by_prompt: by_prompt(plan, context),
+        predicted_decode_tps_with_q8: with_q8,
+        prefill_chunk: plan.chunk,
         bottleneck: plan.bottleneck(),
         longer_contexts: longer.filter(|&(_, speed)| speed > 0.0).collect(),
         decode_bytes_per_token: plan.decode_bytes(),
@@ -77,6 +91,17 @@ pub(crate) fn summarise(
         layers,
         stated: stated(options),
     }
+}
+
+/// After a short chunk, after twice as much and so on, and with the context full.
+fn by_prompt(plan: &Plan, context: usize) -> Vec<Speeds> {
+    let doubling = std::iter::successors(Some(PREFILL_ROWS), |tokens| Some(2 * tokens));
+    let speeds = |tokens: usize| Speeds {
+        tokens,
+        prefill_tps: plan.prefill_tps(tokens),
+        decode_tps: 1.0 / plan.decode_seconds_at(tokens),
+    };
+    doubling.take_while(|&tokens| tokens < context).chain([context]).map(speeds).collect()
 }
 
 fn stated(options: &Options) -> Stated {

@@ -122,7 +122,8 @@ pub enum Statement {
     /// Orders the workgroup's use of shared memory. All its threads must reach it.
     Barrier,
     /// A tensor core's product of 16 rows and 8 columns, four words deep for each word of `b`. With integer results a
-    /// word holds four signed bytes, and with float results two `f16`.
+    /// word holds four signed bytes, and with float results two `f16`. From sm_80 on, it may also be a float, of which
+    /// only the top 19 bits count, and `b` then has one.
     ///
     /// All 32 threads of a subgroup must reach it. With `g = lane / 4` and `t = lane % 4`: `a[2j]` and `a[2j + 1]` hold
     /// word `4j + t` of rows `g` and `g + 8`; `b[j]` holds that word of column `g`; and the results are columns `2t`
@@ -168,6 +169,10 @@ pub enum Expr {
     Lookup([u8; 16], Value),
     /// The value in the thread whose index is this one's XOR the mask. The whole subgroup must reach it.
     ShuffleXor(Value, u32),
+    /// `a × b + c` on each of the two `f16` in a word, rounded once. It is for the cards that have [`Statement::Mma`].
+    MulAddHalves(Value, Value, Value),
+    /// A word of the `f16` nearest to two floats, the first in its low half. It is for the same cards.
+    PackHalves(Value, Value),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -282,8 +287,10 @@ impl Expr {
         match *self {
             Self::Const(..) | Self::Thread | Self::Workgroup(_) | Self::Get(_) => vec![],
             Self::Unary(_, a) | Self::Lookup(_, a) | Self::ShuffleXor(a, _) => vec![a],
-            Self::Binary(_, a, b) => vec![a, b],
-            Self::MulAdd(a, b, c) | Self::Select(a, b, c) | Self::Dot4(a, b, c) => vec![a, b, c],
+            Self::Binary(_, a, b) | Self::PackHalves(a, b) => vec![a, b],
+            Self::MulAdd(a, b, c) | Self::Select(a, b, c) | Self::Dot4(a, b, c) | Self::MulAddHalves(a, b, c) => {
+                vec![a, b, c]
+            }
         }
     }
 }

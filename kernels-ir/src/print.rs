@@ -28,6 +28,8 @@ impl Display for Expr {
             Self::Unary(op, _) => write!(f, "{op:?} {operands}"),
             Self::Binary(op, ..) => write!(f, "{op:?} {operands}"),
             Self::MulAdd(..) => write!(f, "MulAdd {operands}"),
+            Self::MulAddHalves(..) => write!(f, "MulAddHalves {operands}"),
+            Self::PackHalves(..) => write!(f, "PackHalves {operands}"),
             Self::Select(..) => write!(f, "Select {operands}"),
             Self::Dot4(..) => write!(f, "Dot4 {operands}"),
             Self::Lookup(table, _) => write!(f, "Lookup {operands} in {table:?}"),

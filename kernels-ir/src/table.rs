@@ -12,6 +12,8 @@ pub const MAX_WANTED: usize = 8;
 pub const ROW_COUNT: usize = 0;
 /// How many rows want logits.
 pub const WANTED_COUNT: usize = 1;
+/// As an `f32`, the bytes of experts that the CPU has lately computed in a second, or 0 to go by the plan.
+pub const CPU_PACE: usize = 2;
 /// The indices of the rows that want logits.
 pub const WANTED_ROWS: usize = 4;
 /// Where the first row starts.

@@ -104,9 +104,11 @@ impl Checker<'_> {
             Statement::Mma { results, a, b, starts } => {
                 require(self.kernel.shape.subgroup == 32, "mma needs subgroups of 32")?;
                 let is_float = self.kernel.type_of(results[0]) == Type::Float;
-                let counts = matches!((a.len(), b.len(), is_float), (2, 1, false) | (4, 2, _));
-                require(counts, "mma has the wrong number of operands")?;
-                self.expect(&[a.as_slice(), b].concat(), Type::Int)?;
+                require(matches!((a.len(), b.len()), (2, 1) | (4, 2)), "mma has the wrong number of operands")?;
+                self.expect(
+                    &[a.as_slice(), b].concat(),
+                    if is_float && b.len() == 1 { Type::Float } else { Type::Int },
+                )?;
                 self.expect(&[*results, *starts].concat(), if is_float { Type::Float } else { Type::Int })
             }
             Statement::Stage { from, to } => {
@@ -144,6 +146,10 @@ impl Checker<'_> {
             }
             Expr::MulAdd(..) => operands(Type::Float),
             Expr::Dot4(..) | Expr::Lookup(..) => operands(Type::Int),
+            Expr::MulAddHalves(..) | Expr::PackHalves(..) => {
+                require(self.kernel.shape.subgroup == 32, "halves need subgroups of 32")?;
+                operands(if matches!(expr, Expr::PackHalves(..)) { Type::Float } else { Type::Int }).map(|_| Type::Int)
+            }
             Expr::Select(condition, a, b) => {
                 self.expect(&[condition], Type::Bool)?;
                 self.expect(&[b], self.kernel.type_of(a)).map(|()| self.kernel.type_of(a))

@@ -10,7 +10,20 @@ pub struct Advice {
 const SMALLER_QUANT: &str = "a smaller quant of the model, so that there is less to read";
 const FASTER_RAM: &str = "faster RAM, or a second stick for the other channel";
 
+/// An 8-bit cache costs a little quality, so it is suggested with its figure only where it gains this much.
+const WORTHWHILE_GAIN: f64 = 1.15;
+
 pub fn of(summary: &Summary) -> Advice {
+    let mut advice = for_bottleneck(summary);
+    let speeds = summary.predicted_decode_tps_with_q8.zip(summary.predicted_by_prompt.last());
+    if let Some((with, full)) = speeds.filter(|(with, full)| *with >= WORTHWHILE_GAIN * full.decode_tps) {
+        let gain = format!("would write {with:.1} tokens a second at a full context, and not {:.1}", full.decode_tps);
+        advice.remedies.insert(0, format!("--kv q8, which loses a little quality and {gain}"));
+    }
+    advice
+}
+
+fn for_bottleneck(summary: &Summary) -> Advice {
     let bottleneck = summary.bottleneck.as_str();
     let advice = |limit: String, remedies: &[&str]| Advice {
         limit,
@@ -36,10 +49,7 @@ pub fn of(summary: &Summary) -> Advice {
         remedies.push("leaving out --hot-fraction, which keeps weights off the GPU");
     }
     remedies.push("a smaller quant of the model, so that more of it fits the GPU");
-    remedies.push(match summary.kv.as_str() {
-        "f16" => "a shorter --ctx, or --kv q8, which leave the GPU more room for the model",
-        _ => "a shorter --ctx, which leaves the GPU more room for the model",
-    });
+    remedies.push("a shorter --ctx, which leaves the GPU more room for the model");
     if !summary.profiled && summary.layers.iter().any(|layer| layer.unit == "experts") {
         remedies.push("a profile from `powerinfer profile`, so that the busiest experts start on the GPU");
     }

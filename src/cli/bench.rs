@@ -56,9 +56,11 @@ struct Speeds {
     prefill_tps: f64,
     /// For all the sequences together.
     decode_tps: f64,
-    /// What the plan expected for one sequence, from the target's figures.
+    /// What the plan expected for one sequence with this prompt, from the target's figures.
     predicted_decode_tps: f64,
     predicted_prefill_tps: f64,
+    /// All that crossed a link for the prompt, either way.
+    prefill_link_bytes_per_token: u64,
     decode_bytes_per_token: u64,
     /// The weights that the CPU read while decoding.
     cpu_bytes_per_token: u64,
@@ -97,11 +99,13 @@ impl Bench {
 
     /// Returns tokens a second.
     fn prefill(&mut self, tokens: usize) -> Result<f64> {
-        let (start, chunk) = (Instant::now(), self.engine.limits().prefill_rows);
+        let start = Instant::now();
         for sequence in 0..self.pages.len() {
-            for first in (0..tokens).step_by(chunk) {
-                let places = (first..tokens.min(first + chunk)).map(|position| (sequence, position));
-                self.step(places, |position| position + 1 == tokens)?;
+            let mut first = 0;
+            while first < tokens {
+                let end = first + self.engine.limits().chunk_rows(tokens - first);
+                self.step((first..end).map(|position| (sequence, position)), |position| position + 1 == tokens)?;
+                first = end;
             }
         }
         Ok((self.pages.len() * tokens) as f64 / start.elapsed().as_secs_f64())
@@ -154,17 +158,21 @@ pub fn run(args: Args) -> Result<()> {
     // The warm-up brings in the weights, the clocks and the caches of experts, on other tokens than those that are timed.
     let (warm_up, has_caches) = (args.prompt.min(4 * limits.decode_rows), bench.engine.expert_traffic()?.is_some());
     bench.prefill(warm_up).and_then(|_| bench.decode(warm_up, args.generate.min(if has_caches { 64 } else { 16 })))?;
+    let warm_bytes = bench.engine.prefill_link_bytes()?;
     let prefill_tps = bench.prefill(args.prompt)?;
+    let prefill_bytes = bench.engine.prefill_link_bytes()? - warm_bytes;
     let before = bench.engine.expert_traffic()?.unwrap_or_default();
     let decode_tps = bench.decode(args.prompt, args.generate)?;
     let after = bench.engine.expert_traffic()?.unwrap_or_default();
 
     let (summary, tokens) = (&artifact.manifest().summary, (args.generate * args.parallel) as u64);
+    let predicted = summary.predicted_for(args.prompt);
     let speeds = Speeds {
         prefill_tps,
         decode_tps,
-        predicted_decode_tps: summary.predicted_decode_tps,
-        predicted_prefill_tps: summary.predicted_prefill_tps,
+        predicted_decode_tps: predicted.decode_tps,
+        predicted_prefill_tps: predicted.prefill_tps,
+        prefill_link_bytes_per_token: prefill_bytes / (args.prompt * args.parallel) as u64,
         decode_bytes_per_token: summary.decode_bytes_per_token,
         cpu_bytes_per_token: summary.cpu_bytes_per_token + (after.cpu_bytes - before.cpu_bytes) / tokens,
         link_bytes_per_token: summary.link_bytes_per_token + (after.link_bytes - before.link_bytes) / tokens,
@@ -177,10 +185,10 @@ pub fn run(args: Args) -> Result<()> {
     let [all, cpu, link] =
         [speeds.decode_bytes_per_token, speeds.cpu_bytes_per_token, speeds.link_bytes_per_token].map(ByteSize);
     print(report::plain(&format!("model    {} for {}", summary.model, summary.target)))?;
-    print(format_args!("prefill  {prefill_tps:.1} tokens a second (predicted: {:.1})", summary.predicted_prefill_tps))?;
+    print(format_args!("prefill  {prefill_tps:.1} tokens a second (predicted: {:.1})", predicted.prefill_tps))?;
     print(format_args!(
         "decode   {decode_tps:.1} tokens a second (predicted for one sequence: {:.1})",
-        summary.predicted_decode_tps
+        predicted.decode_tps
     ))?;
     print(format_args!("weights  {all} a token, of which the CPU reads {cpu} and the link carries {link}"))?;
     speeds

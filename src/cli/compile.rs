@@ -82,7 +82,7 @@ pub struct Flags {
     yarn: bool,
     /// What runs the kernels: cuda or vulkan [default: cuda, for cards that have it]
     #[arg(long, value_name = "NAME")]
-    backend: Option<Backend>,
+    pub backend: Option<Backend>,
 }
 
 fn fraction(text: &str) -> Result<f64, String> {

@@ -68,8 +68,7 @@ pub fn run(args: Args) -> Result<()> {
         line("hand-off", format!("gpu{} {outcome}", card.number))?;
     }
     let text = measurement.to_toml();
-    let keep = |cache: Cache| cache.make_folder().and_then(|_| write(&cache.measurement(), &text));
-    match Cache::find().and_then(keep) {
+    match keep(&text) {
         Ok(()) => tracing::info!("`--target auto` will use these speeds"),
         Err(error) => tracing::warn!("`--target auto` will not know these speeds: {error:#}"),
     }
@@ -79,6 +78,21 @@ pub fn run(args: Args) -> Result<()> {
     }
     ensure!(faults.is_empty(), "{}", faults.join("; "));
     Ok(())
+}
+
+/// Measures a machine with a GPU, unless that has been done. The speeds decide how its CPU and its cards share the work.
+pub fn measure_once(backend: Option<Backend>) {
+    let Some(cards) = Cache::machine().cards_to_measure(backend) else { return };
+    tracing::info!("measuring this machine, which takes a few seconds the first time");
+    let measured = Machine::default().measure(&cards).map_err(|why| anyhow!(why));
+    if let Err(error) = measured.and_then(|measurement| keep(&measurement.to_toml())) {
+        tracing::warn!("speeds are estimated, since they could not be measured: {error:#}; try `powerinfer doctor`");
+    }
+}
+
+fn keep(text: &str) -> Result<()> {
+    let cache = Cache::find()?;
+    cache.make_folder().and_then(|_| write(&cache.measurement(), text))
 }
 
 fn line(subject: &str, text: impl std::fmt::Display) -> Result<()> {

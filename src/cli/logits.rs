@@ -27,7 +27,7 @@ pub fn run(args: Args) -> Result<()> {
     let limits = engine.limits();
     let (count, context) = (args.tokens.len(), limits.context);
     anyhow::ensure!(count <= context, "{count} tokens do not fit in a context of {context}; use fewer, or raise --ctx");
-    let batch = args.batch.unwrap_or(usize::MAX).min(limits.prefill_rows);
+    let batch = args.batch.unwrap_or(limits.chunk_rows(count).max(limits.prefill_rows)).min(limits.long_rows);
     if batch > limits.decode_rows {
         engine.prefer_prefill();
     }

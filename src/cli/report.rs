@@ -89,8 +89,11 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
     let [writing, reading] = [summary.predicted_decode_tps, summary.predicted_prefill_tps];
     add(
         "predicted",
-        format!("{writing:.1} tokens a second when it writes a reply, and {reading:.0} when it reads a prompt"),
+        format!("{writing:.1} tokens a second when it writes a reply, and {reading:.0} when it reads a short prompt"),
     );
+    if let [_, .., full] = summary.predicted_by_prompt[..] {
+        add("", format!("{:.1} and {:.0} with a prompt that fills the context", full.decode_tps, full.prefill_tps));
+    }
     let longer = summary.longer_contexts.iter().map(|(context, speed)| format!("{speed:.1} with --ctx {context}"));
     if !summary.longer_contexts.is_empty() {
         add("", format!("it would write {}", longer.collect::<Vec<_>>().join(", ")));

@@ -10,7 +10,7 @@ use artifact::Artifact;
 use compiler::{Card, Compilation, Options, Source, Target};
 
 use super::serve::models::{Served, check_names};
-use super::{compile, migrate, progress, report, serve};
+use super::{compile, doctor, migrate, progress, report, serve};
 use crate::cache::names::{self, Named, name_of};
 use crate::cache::{Cache, Label, Record, Wanted, hold, short_hash};
 
@@ -135,6 +135,9 @@ fn compiled(model: &str, named: Option<&Path>, parent: Option<Record>, wish: &Wi
     let earlier = named.map(Artifact::open).transpose()?;
     let own_target = earlier.as_ref().filter(|_| !flags.choose_target()).map(Target::of).transpose()?;
     let is_auto = own_target.is_none() && flags.is_auto();
+    if is_auto {
+        doctor::measure_once(flags.backend);
+    }
     let target = own_target.map_or_else(|| flags.target(), Ok)?;
     let path = match named {
         Some(path) => path.to_owned(),

@@ -38,6 +38,18 @@ impl Attention {
         self.window.map_or_else(|| position.below(own + 1), |window| (own - position).below(window))
     }
 
+    /// Whether any of the rows from the first to the last is blind to any of so many positions from `start`.
+    pub(crate) fn hides_some<'k>(
+        &self,
+        k: &'k Builder,
+        [first, last]: [StepRow<'k>; 2],
+        start: Int<'k>,
+        len: usize,
+    ) -> Bool<'k> {
+        let is_late = first.position.below(start + (len - 1));
+        is_late.select_int(1, start.below(self.first_seen(k, last.position)).select_int(1, 0)).equals(1)
+    }
+
     /// What multiplies a row's queries.
     pub(crate) fn query_factor<'k>(&self, k: &'k Builder, position: Int<'k>) -> Float<'k> {
         let Some((slope, interval)) = self.ramp else { return k.float(self.scale) };

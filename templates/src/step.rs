@@ -1,7 +1,7 @@
 //! Reads the step table from inside a kernel.
 
 use kernels_ir::table::{self, PAGE_TOKENS};
-use kernels_ir::{Builder, Extent, Int, Pointer};
+use kernels_ir::{Builder, Extent, Float, Int, Pointer};
 
 use crate::ops::Rows;
 
@@ -28,6 +28,11 @@ impl<'k> StepTable<'k> {
             Rows { wanted: true, .. } => self.1.at(table::WANTED_COUNT).int(),
             Rows { wanted: false, .. } => self.1.at(table::ROW_COUNT).int(),
         }
+    }
+
+    /// See [`table::CPU_PACE`].
+    pub fn cpu_pace(self) -> Float<'k> {
+        self.1.at(table::CPU_PACE).float()
     }
 
     /// The row of the step that the `index`th of these rows stands for.

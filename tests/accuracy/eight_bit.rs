@@ -41,9 +41,15 @@ fn several_stretches_on_a_simulated_gpu() {
 }
 
 #[test]
+fn on_simulated_tensor_cores() {
+    let specs = [[2, 1, 32], [3, 1, 96], [2, 2, 256]].map(|heads| shaped("qwen3", heads));
+    check(&specs, &["3060"], &simulated(), &[70, 1, 60, 8, 1]);
+}
+
+#[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn long_runs_on_a_real_gpu() {
-    check(&shapes(), &["1050ti", "h100"], &real_gpu(), LONG);
+    check(&shapes(), &["1050ti", "2060", "h100"], &real_gpu(), LONG);
 }
 
 #[test]

@@ -141,6 +141,19 @@ fn every_architecture_on_a_simulated_gpu() {
 }
 
 #[test]
+fn the_misses_go_to_the_link_or_the_cpu_by_the_pace_of_the_cpu() {
+    let (subject, tokens) = (Subject::generated(&hybrid(), &[on("1050ti").hot(0.5)]), random_tokens(6, 200, 1));
+    let mut used = vec![];
+    let settings = [1e3, 1e15].map(|pace| Settings { cpu_pace: Some(pace), ..simulated().remove(0) });
+    subject.for_each_engine(&settings, |engine, what| {
+        assert_matches_replay(engine, &subject.source.model, &tokens, &[1], what);
+        let traffic = engine.expert_traffic().unwrap().unwrap();
+        used.push([traffic.link_bytes > 0, traffic.cpu_bytes > 0]);
+    });
+    assert_eq!(used, [[true, false], [false, true]]);
+}
+
+#[test]
 fn on_several_simulated_gpus() {
     check(&[hybrid()], &several_gpus(), &simulated(), SHORT);
 }

@@ -13,6 +13,7 @@ mod fixtures;
 mod folded;
 mod full_size;
 mod generated;
+mod long_chunks;
 mod profiles;
 mod quants;
 mod rig;

@@ -120,8 +120,10 @@ pub fn real_gpu() -> Vec<Settings> {
         Some(_) => vec![None],
         None => vec![Some(HandOff::Flags), Some(HandOff::Segments)],
     };
-    let settings =
-        |hand_off| Settings { devices: Devices::Cards(vec![0; 3]), hand_off, threads: Some(2), ..Settings::default() };
+    // Timing would change which experts the CPU takes, and so the rounding.
+    let usual =
+        Settings { devices: Devices::Cards(vec![0; 3]), threads: Some(2), cpu_pace: Some(0.0), ..Settings::default() };
+    let settings = |hand_off| Settings { hand_off, ..usual.clone() };
     hand_offs.into_iter().map(settings).collect()
 }
 

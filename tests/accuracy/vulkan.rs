@@ -19,7 +19,12 @@ fn lavapipe(lines: &str) -> Way {
 
 /// Every planned GPU on one card.
 fn on_card(card: &engine::Card) -> Settings {
-    Settings { devices: Devices::Cards(vec![card.number; 2]), threads: Some(1), ..Settings::default() }
+    Settings {
+        devices: Devices::Cards(vec![card.number; 2]),
+        threads: Some(1),
+        cpu_pace: Some(0.0),
+        ..Settings::default()
+    }
 }
 
 fn software_card() -> engine::Card {

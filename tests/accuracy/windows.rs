@@ -15,7 +15,7 @@ use crate::rig::{BOUND, EIGHT_BIT_BOUND, Subject, Way, cpu_paths, on, open, rand
 use crate::sequences::check_two_sequences;
 use crate::vulkan::software;
 
-fn windowed(window: i64) -> Source {
+pub fn windowed(window: i64) -> Source {
     let spec = Spec { layers: 1, width: 32, ffn: 32, heads: 2, kv_heads: 1, head_width: 32, ..Spec::default() };
     with_window(&spec, window)
 }
@@ -27,7 +27,7 @@ fn with_window(spec: &Spec, window: i64) -> Source {
     open(&folder.path().join("model.gguf"))
 }
 
-fn with_rings(mut way: Way) -> Way {
+pub fn with_rings(mut way: Way) -> Way {
     way.options.parallel = Some(2);
     way
 }

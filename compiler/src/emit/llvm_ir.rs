@@ -214,6 +214,16 @@ impl Writer<'_> {
             Expr::MulAdd(..) => format!("call float @llvm.fma.f32({operands})"),
             Expr::Select(..) => format!("select {operands}"),
             Expr::Dot4(..) => assembly("i32", "dp4a.u32.s32 $0, $1, $2, $3;", "=r,r,r,r", &operands),
+            Expr::MulAddHalves(..) => assembly("i32", "fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", &operands),
+            Expr::PackHalves(..) => {
+                let both = "{ .reg .f16 a, b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a, b}; }";
+                assembly(
+                    "i32",
+                    if self.capability < tensor::AMPERE { both } else { "cvt.rn.f16x2.f32 $0, $2, $1;" },
+                    "=r,f,f",
+                    &operands,
+                )
+            }
             Expr::Lookup(table, codes) => self.lookup(table, &self.name(codes)),
             Expr::ShuffleXor(_, mask) => {
                 format!("call float @llvm.nvvm.shfl.sync.bfly.f32(i32 -1, {operands}, i32 {mask}, i32 31)")

@@ -23,7 +23,7 @@ fn slices(step: &mut Step) -> Vec<&mut Slice> {
     match &mut step.action {
         Action::Run { args, .. } => args.iter_mut().collect(),
         Action::Copy { from, to, .. } => vec![from, to],
-        Action::Gather { .. } | Action::Signal(_) | Action::Wait(_) => vec![],
+        Action::Gather { .. } | Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => vec![],
     }
 }
 
@@ -75,11 +75,14 @@ impl Arena {
                 true => offset,
                 false => offset.max((other.offset + other.len_bytes).next_multiple_of(ALIGNMENT)),
             });
-            places[index] = Some(Slice { buffer: room(gpu, offset + len_bytes), offset, len_bytes });
+            places[index] = Some(Slice { buffer: BufferId(!index), offset, len_bytes });
         }
+        let placed = || self.parts.iter().zip(&places).filter_map(|(part, place)| Some((part.gpu, (*place)?)));
+        let end = |gpu| placed().filter(|own| own.0 == gpu).map(|(_, place)| place.offset + place.len_bytes).max();
+        let buffers: Vec<_> = self.parts.iter().map(|part| end(part.gpu).map(|end| room(part.gpu, end))).collect();
         for slice in steps.iter_mut().flat_map(slices) {
-            if let Some(&Some(place)) = places.get(!slice.buffer.0) {
-                *slice = place.part(slice.offset, slice.len_bytes);
+            if let Some((&Some(place), &Some(buffer))) = places.get(!slice.buffer.0).zip(buffers.get(!slice.buffer.0)) {
+                *slice = Slice { buffer, ..place.part(slice.offset, slice.len_bytes) };
             }
         }
     }

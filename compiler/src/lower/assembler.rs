@@ -19,6 +19,8 @@ use crate::stages::Staged;
 
 /// The scratch buffers that a GPU's link uses while later stages run.
 const LINK_BUFFERS: [&str; 4] = ["staging0", "staging1", "fetches", "swapped"];
+/// The one with all of a GPU's caches of experts.
+pub(super) const SLOTS_BUFFER: &str = "slots";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Device {
@@ -55,6 +57,8 @@ pub(super) struct Assembler<'a> {
     pub wave: Option<Wave>,
     gpus: Vec<Gpu>,
     arena: Arena,
+    /// For some GPUs, the memory that the schedule in hand has for its arena.
+    loans: HashMap<usize, Slice>,
     /// The first step of the stage in hand.
     stage_start: usize,
     /// The scratch buffers that outlast a stage, each with the bytes of a row if each wave has its own rows. The head
@@ -99,6 +103,7 @@ impl<'a> Assembler<'a> {
             wave: None,
             gpus: plan.cards.iter().map(|card| card.templates()).collect(),
             arena: Arena::default(),
+            loans: HashMap::new(),
             stage_start: 0,
             outlasting: values.chain(angles).chain(LINK_BUFFERS.map(|name| (name.to_owned(), 0))).collect(),
             buffers: HashMap::new(),
@@ -149,12 +154,36 @@ impl<'a> Assembler<'a> {
     pub fn end_stage(&mut self) {
         let (arena, mut steps) = (std::mem::take(&mut self.arena), std::mem::take(&mut self.steps));
         arena.assert_written_first(steps[self.stage_start..].iter().flat_map(|step| accesses(&self.program, step)));
-        arena.settle(&mut steps[self.stage_start..], |gpu, len_bytes| self.grown(Device::Gpu(gpu), "arena", len_bytes));
+        arena.settle(&mut steps[self.stage_start..], |gpu, len_bytes| match self.loans.get(&gpu) {
+            Some(loan) if len_bytes <= loan.len_bytes => loan.buffer,
+            _ => self.grown(Device::Gpu(gpu), "arena", len_bytes),
+        });
         (self.stage_start, self.steps) = (steps.len(), steps);
+    }
+
+    /// The whole of a GPU's buffer, if it has one of this name.
+    fn whole(&self, gpu: usize, name: &str) -> Option<Slice> {
+        self.buffers.get(&format!("gpu{gpu}.{name}")).map(|&buffer| self.program.whole(buffer))
+    }
+
+    pub fn arena_bytes(&self, gpu: usize) -> u64 {
+        self.whole(gpu, "arena").map_or(0, |arena| arena.len_bytes)
+    }
+
+    /// Has the next schedule use the start of a GPU's slots of experts as its arena, if it needs them and they are enough.
+    pub fn borrow_slots(&mut self, gpu: usize, needed_bytes: u64, slack_bytes: u64) {
+        let slots = self.whole(gpu, SLOTS_BUFFER).filter(|slots| slots.len_bytes >= needed_bytes + slack_bytes);
+        let loan = slots.filter(|_| needed_bytes > self.arena_bytes(gpu));
+        self.loans.extend(loan.map(|slots| (gpu, slots.part(0, needed_bytes + slack_bytes))));
+    }
+
+    pub fn is_lent(&self, slots: Slice) -> bool {
+        slots.len_bytes > 0 && self.loans.values().any(|loan| loan.overlaps(slots))
     }
 
     /// Ends a schedule.
     pub fn take_steps(&mut self) -> Vec<Step> {
+        self.loans.clear();
         self.stage_start = 0;
         std::mem::take(&mut self.steps)
     }

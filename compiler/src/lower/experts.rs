@@ -17,10 +17,9 @@ use templates::gpu::Gpu;
 use templates::gpu::experts::{CacheState, Compute, Dispatch, Mix, Share};
 use templates::ops::{self, Bank, SharedGate};
 
-use super::assembler::{Arg, Device, cover};
+use super::assembler::{Arg, Device, SLOTS_BUFFER, cover};
 use super::rows::Sums;
 use super::{Pass, Placed, activation_of};
-use crate::PREFILL_ROWS;
 use crate::pack::{Item, Selection, count, joined};
 use crate::plan::{Placement, Site};
 use crate::stages::Experts;
@@ -39,8 +38,10 @@ struct Layer<'a> {
 
 /// One GPU's cache of a layer.
 #[derive(Clone, Copy)]
-struct Cache {
+pub(super) struct Cache {
     gpu: usize,
+    /// The stage's index, and the layer's number.
+    owner: (usize, usize),
     share: Share,
     expert_bytes: usize,
     /// The whole share, in host memory.
@@ -86,7 +87,7 @@ impl Pass<'_, '_> {
     pub(super) fn experts(&mut self, placed: Placed<'_, '_>, op: Experts<'_>, sums: &mut Sums<'_>) {
         let (Placed { index, stage, placement }, layer) = (placed, Layer::new(self.graph, placed, op));
         let is_cached = placement.caching().next().is_some();
-        let cpu_helps = if self.is_prefill() { self.plan.cpu_helps_prefill(index) } else { is_cached };
+        let cpu_helps = if self.is_prefill() { self.cpu_helps_prefill(index) } else { is_cached };
         let mut computing = self.holders.clone();
         computing.extend((cpu_helps && !self.is_prefill()).then_some(Device::Cpu));
         let readers = op.mlp.readers().into_iter().chain((op.routed == stage.input).then_some(op.router));
@@ -138,7 +139,7 @@ impl Pass<'_, '_> {
         self.resident_product(device, rows, if is_apart { "routed" } else { "normed" }, &scorers, ("scores", false));
         let row_bytes = route.used * 8;
         let choices =
-            self.asm.reserve(device, ("choices", Contents::Lasting), layer.index, (PREFILL_ROWS * row_bytes) as u64);
+            self.asm.reserve(device, ("choices", Contents::Lasting), layer.index, (self.plan.chunk * row_bytes) as u64);
         self.asm.probe(format!("{EXPERT_CHOICES}{}", layer.number), choices);
         let first = self.asm.wave.map_or(0, |wave| wave.index * wave.rows);
         let choices = choices.part((first * row_bytes) as u64, (rows.capacity * row_bytes) as u64);
@@ -246,7 +247,7 @@ impl Pass<'_, '_> {
             }
             (Some(resident), None) => self.compute(layer, gpu, compute, resident, ("jobs", choices)),
             (Some(_), Some(cache)) => {
-                fetched = self.dispatch(cache, used, choices, self.plan.link_share(gpu, placement));
+                fetched = self.dispatch(cache, used, choices, placement);
                 self.compute(layer, gpu, Compute { first: 0, ..compute }, cache.slots, ("jobs", Arg::Scratch("hits")));
                 (jobs, mix.first, mix.slots) = (Arg::Scratch("jobs"), 0, share.slots);
             }
@@ -286,7 +287,7 @@ impl Pass<'_, '_> {
         let (host, state) = (self.store_experts(Home::Pinned, layer, experts), self.asm.table(gpu, layer.index, state));
         let slots = self.asm.reserve(
             Device::Gpu(gpu),
-            ("slots", Contents::Lasting),
+            (SLOTS_BUFFER, Contents::Lasting),
             layer.index,
             (share.slots * expert_bytes) as u64,
         );
@@ -296,13 +297,15 @@ impl Pass<'_, '_> {
             let list = self.asm.table(gpu, layer.index, [share.slots as u32, 0].into_iter().chain(pairs).collect());
             self.asm.program.setup.push(gather(gpu, list, host, slots, expert_bytes, false));
         }
-        Cache { gpu, share, expert_bytes, host, slots, state }
+        Cache { gpu, owner: (layer.index, layer.number), share, expert_bytes, host, slots, state }
     }
 
     /// Sorts the choices into hits and misses, and sets the link and the CPU to work. Returns the job list of the
     /// fetched experts, if any can be.
-    fn dispatch(&mut self, cache: &Cache, used: usize, choices: Arg<'_>, link_share: f64) -> Option<Slice> {
+    fn dispatch(&mut self, cache: &Cache, used: usize, choices: Arg<'_>, placement: &Placement) -> Option<Slice> {
         let (Cache { gpu, share, .. }, list_bytes) = (*cache, (self.rows.capacity * used * 8) as u64);
+        let link_share = self.plan.link_share(gpu, placement);
+        let link_pace = (self.plan.cards[gpu].link_gbps * 1e9 * placement.gpus.len() as f64) as f32;
         // The job list lies within the gather's list, which is what makes its readers wait for the gather.
         let gather_bytes = (8 + list_bytes).next_multiple_of(16);
         let both = self.asm.scratch(Device::Gpu(gpu), "fetches", gather_bytes + list_bytes);
@@ -314,7 +317,7 @@ impl Pass<'_, '_> {
                 .concat();
         self.asm.run_on_gpu(
             gpu,
-            &Dispatch { rows: self.rows, used, share, link_share: link_share as f32 },
+            &Dispatch { rows: self.rows, used, share, link_share: link_share as f32, link_pace },
             Gpu::dispatch,
             &args,
         );

@@ -11,6 +11,7 @@ mod ffn;
 mod hadamard;
 mod head;
 mod latent;
+mod long;
 mod recurrent;
 mod rows;
 mod sparse;
@@ -19,7 +20,7 @@ mod taps;
 
 use std::collections::HashMap;
 
-use artifact::{Program, Schedule, Slice};
+use artifact::{Action, Program, Queue, Schedule, Slice, Step};
 use assembler::{Arg, Assembler, Device, Wave};
 use kernels_ir::layout::padded;
 use models::graph::{self, Graph, TensorId, ValueId};
@@ -42,9 +43,18 @@ pub(crate) struct Lowered {
 }
 
 pub(crate) fn lower(staged: &Staged<'_>, profile: Option<&Profile>, plan: &Plan) -> Lowered {
+    let asm = usual(staged, profile, plan);
+    Lowered { program: asm.program, catalog: asm.catalog }
+}
+
+/// The program that does not record.
+fn usual<'a>(staged: &'a Staged<'a>, profile: Option<&Profile>, plan: &Plan) -> Assembler<'a> {
     let mut asm = Assembler::new(staged, plan);
     schedules(&mut asm, staged, profile, plan, None);
-    Lowered { program: asm.program, catalog: asm.catalog }
+    if plan.chunk > PREFILL_ROWS {
+        long::schedule(&mut asm, staged, profile, plan);
+    }
+    asm
 }
 
 fn schedules<'a>(
@@ -56,14 +66,12 @@ fn schedules<'a>(
 ) {
     for capacity in DECODE_ROWS.into_iter().chain([PREFILL_ROWS]) {
         let wave_count = if capacity == PREFILL_ROWS { plan.waves() } else { 1 };
-        let rows = Rows { capacity: capacity / wave_count, wanted: false };
-        let (taps, graph) = (taps.as_deref_mut(), staged.graph);
-        let (holders, places, streams) = Default::default();
-        let mut pass = Pass { asm, taps, staged, graph, profile, plan, rows, holders, places, streams };
+        let mut pass = Pass::new(asm, staged, profile, plan, capacity / wave_count);
+        pass.taps = taps.as_deref_mut();
         let mut starts = vec![];
         for index in 0..wave_count {
             starts.push(pass.asm.steps.len());
-            pass.asm.wave = (wave_count > 1).then_some(Wave { index, rows: rows.capacity });
+            pass.asm.wave = (wave_count > 1).then_some(Wave { index, rows: pass.rows.capacity });
             pass.body();
         }
         let body_len = pass.asm.steps.len();
@@ -94,6 +102,8 @@ struct Pass<'p, 'a> {
     places: HashMap<ValueId, Vec<Device>>,
     /// For each GPU, the cold weights that cross its link.
     streams: Vec<ffn::Stream>,
+    /// The caches of experts whose slots serve as scratch memory.
+    lent: Vec<experts::Cache>,
 }
 
 /// A stage, as it is placed.
@@ -128,6 +138,17 @@ fn activation_of(activation: graph::Activation) -> ops::Activation {
 }
 
 impl<'p, 'a> Pass<'p, 'a> {
+    fn new(
+        asm: &'p mut Assembler<'a>,
+        staged: &'a Staged<'a>,
+        profile: Option<&'p Profile>,
+        plan: &'p Plan,
+        capacity: usize,
+    ) -> Self {
+        let (rows, (holders, places, streams, lent)) = (Rows { capacity, wanted: false }, Default::default());
+        Self { asm, taps: None, staged, graph: staged.graph, profile, plan, rows, holders, places, streams, lent }
+    }
+
     fn is_prefill(&self) -> bool {
         !DECODE_ROWS.contains(&self.rows.capacity)
     }
@@ -149,26 +170,45 @@ impl<'p, 'a> Pass<'p, 'a> {
         self.open();
         let head = self.plan.body().len();
         for index in 0..head {
-            let placed @ Placed { stage, .. } = self.placed(index);
-            self.enter(placed);
-            self.tap_input(stage);
-            let mut sums = self.sums(stage);
-            match &stage.work {
-                &Work::Product(matrix) => self.lone_product(placed, matrix, &mut sums),
-                Work::Mixer { inputs, core, output } => match *core {
-                    Core::Attend(op) => self.attention(placed, (inputs, op, *output), &mut sums),
-                    Core::Latent(op, keys) => self.latent(placed, (inputs, op, *output), keys, &mut sums),
-                    Core::Conv(op) => self.convolution(placed, (inputs[0], op, *output), &mut sums),
-                    Core::Scan(op) => self.delta_net(placed, (inputs, op, *output), &mut sums),
-                },
-                Work::Dense(mlp) => self.ffn(placed, mlp, &mut sums),
-                &Work::Experts(experts) => self.experts(placed, experts, &mut sums),
+            if index == self.plan.storing_stages() {
+                self.mark_for_logits(true);
             }
-            self.reduce(placed, &sums);
-            stage.after.iter().for_each(|chain| self.chain(chain));
-            self.asm.end_stage();
+            let placed = self.placed(index);
+            self.enter(placed);
+            if self.rows.capacity > PREFILL_ROWS && !placed.placement.fetches() {
+                self.in_waves(placed);
+            } else {
+                self.stage(placed);
+            }
         }
         self.enter(self.placed(head));
+        self.mark_for_logits(false);
+    }
+
+    /// A program that records counts what fires in every layer.
+    fn mark_for_logits(&mut self, is_for_logits: bool) {
+        if self.is_prefill() && self.taps.is_none() {
+            self.asm.steps.push(Step { queue: Queue::Host, action: Action::ForLogits(is_for_logits) });
+        }
+    }
+
+    fn stage(&mut self, placed @ Placed { stage, .. }: Placed<'_, '_>) {
+        self.tap_input(stage);
+        let mut sums = self.sums(stage);
+        match &stage.work {
+            &Work::Product(matrix) => self.lone_product(placed, matrix, &mut sums),
+            Work::Mixer { inputs, core, output } => match *core {
+                Core::Attend(op) => self.attention(placed, (inputs, op, *output), &mut sums),
+                Core::Latent(op, keys) => self.latent(placed, (inputs, op, *output), keys, &mut sums),
+                Core::Conv(op) => self.convolution(placed, (inputs[0], op, *output), &mut sums),
+                Core::Scan(op) => self.delta_net(placed, (inputs, op, *output), &mut sums),
+            },
+            Work::Dense(mlp) => self.ffn(placed, mlp, &mut sums),
+            &Work::Experts(experts) => self.experts(placed, experts, &mut sums),
+        }
+        self.reduce(placed, &sums);
+        stage.after.iter().for_each(|chain| self.chain(chain));
+        self.asm.end_stage();
     }
 
     fn enter(&mut self, Placed { stage, placement, .. }: Placed<'_, '_>) {

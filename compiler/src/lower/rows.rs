@@ -7,7 +7,6 @@ use templates::rowwise::{self, Out, Rowwise, Step};
 
 use super::assembler::{Arg, Device, angles_of};
 use super::{Pass, Placed, activation_of};
-use crate::PREFILL_ROWS;
 use crate::pack::{Item, Selection};
 use crate::stages::{Chain, Input, Link, Operand, Stage};
 
@@ -180,7 +179,7 @@ impl<'a> Pass<'_, 'a> {
             buffers.extend((!buffers.contains(&buffer)).then_some(buffer));
             rowwise::Operand { buffer: buffers.iter().take_while(|&&other| other != buffer).count(), row_width, start }
         };
-        let gathers_from = (self.rows.wanted && source.is_value).then_some(PREFILL_ROWS);
+        let gathers_from = (self.rows.wanted && source.is_value).then_some(self.plan.chunk);
         let source = operand(source);
         let (mut steps, mut args) = (vec![], vec![]);
         for (index, &link) in links.iter().enumerate() {

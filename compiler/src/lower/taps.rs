@@ -8,8 +8,8 @@ use templates::cpu::Cpu;
 use templates::gpu::Gpu;
 use templates::taps::{CountExperts, CountNeurons, SampleRows};
 
-use super::assembler::{Arg, Assembler, Device};
-use super::{Pass, schedules};
+use super::assembler::{Arg, Device};
+use super::{Pass, schedules, usual};
 use crate::pack::{Runs, count, joined};
 use crate::plan::Plan;
 use crate::profile::{SAMPLES, blank, profiled};
@@ -33,8 +33,7 @@ pub(crate) fn recording(
     stride: Option<usize>,
 ) -> Recording {
     // Going on from the usual program keeps its weights, buffers and kernels where they are.
-    let (mut asm, mut taps) = (Assembler::new(staged, plan), Taps { stride, ..Taps::default() });
-    schedules(&mut asm, staged, profile, plan, None);
+    let (mut asm, mut taps) = (usual(staged, profile, plan), Taps { stride, ..Taps::default() });
     asm.program.schedules.clear();
     schedules(&mut asm, staged, profile, plan, Some(&mut taps));
     let mut program = asm.program;

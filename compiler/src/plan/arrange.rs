@@ -6,7 +6,7 @@ use models::graph::Store;
 
 use super::{Keeping, Placer, Plan, Split, Units};
 use crate::stages::Staged;
-use crate::{Card, Options, Profile, Target};
+use crate::{Card, Options, PREFILL_ROWS, Profile, Target};
 
 /// A longer default context must keep the plan within this share of the host's memory.
 const HOST_SHARE: f64 = 0.6;
@@ -18,24 +18,26 @@ const TYPICAL_OVERHEAD_BYTES: u64 = 160 << 20;
 /// An arrangement of the cards, with its price.
 pub(crate) struct Candidate<'a> {
     pub placer: Placer<'a>,
-    /// Infinite if it does not fit.
+    /// With a guess at what scratch takes, if it fits so.
+    plan: Option<Plan>,
+    /// Infinite if it does not.
     pub decode_seconds: f64,
     /// For one token of a reply and its share of the prompts.
     seconds: f64,
     pub has_host_room: bool,
 }
 
-/// How decoding's speed would change if the cache had to hold this many tokens: 0.9 means a tenth slower.
+/// How decoding's speed at a position would change with another cache: 0.9 means a tenth slower, and 0 that it does not fit.
 pub(crate) fn speed_ratio(
     staged: &Staged<'_>,
     target: &Target,
     options: &Options,
     from: Keeping,
-    context: usize,
+    (to, position): (Keeping, usize),
 ) -> f64 {
-    let seconds = |keeping| ranked(staged, None, target, options, keeping)[0].decode_seconds;
-    let (from, to) = (seconds(from), seconds(Keeping { context, ..from }));
-    if from.is_finite() { (from / to).min(1.0) } else { 0.0 }
+    let seconds =
+        |keeping| Some(ranked(staged, None, target, options, keeping)[0].plan.as_ref()?.decode_seconds_at(position));
+    seconds(from).zip(seconds(to)).map_or(0.0, |(from, to)| from / to)
 }
 
 /// Each arrangement of the cards that is worth pricing, fastest first.
@@ -56,6 +58,7 @@ pub(crate) fn ranked<'a>(
             units: units.clone(),
             width,
             keeping,
+            chunk: PREFILL_ROWS,
             profile,
             options,
             chosen,
@@ -73,15 +76,22 @@ pub(crate) fn ranked<'a>(
             sharing.all(|(card, o)| plan.host_weights_and_cache() as u64 + o <= card.budget_bytes)
         };
         let Some(plan) = placer.place(&overheads).filter(has_shared_room) else {
-            return Candidate { placer, decode_seconds: f64::INFINITY, seconds: f64::INFINITY, has_host_room: false };
+            return Candidate {
+                placer,
+                plan: None,
+                decode_seconds: f64::INFINITY,
+                seconds: f64::INFINITY,
+                has_host_room: false,
+            };
         };
         let (decode_seconds, taken) = (plan.decode_seconds(), plan.host_weights_and_cache());
         let has_host_room = target.host.memory_bytes.is_none_or(|memory| taken <= HOST_SHARE * memory as f64);
         Candidate {
             placer,
             decode_seconds,
-            seconds: decode_seconds + PROMPT_TOKENS / plan.prefill_tps(),
+            seconds: decode_seconds + PROMPT_TOKENS / plan.prefill_tps(PREFILL_ROWS),
             has_host_room,
+            plan: Some(plan),
         }
     };
     let mut ranked: Vec<_> = placers.map(price).collect();

@@ -8,6 +8,10 @@ use crate::{Card, Host};
 
 /// The share of a card's read bandwidth that products reach.
 const GPU_EFFICIENCY: f64 = 0.85;
+/// The share that attention reaches, as it reads the cache.
+const CACHE_EFFICIENCY: f64 = 0.6;
+/// Where plans are compared: after a prompt of 512 tokens and a short reply.
+pub(crate) const POSITION: usize = 576;
 /// The share of the host's read bandwidth that products reach.
 const CPU_EFFICIENCY: f64 = 0.9;
 /// What a kernel in a graph costs beyond its bytes: starting, ramping up and draining.
@@ -56,12 +60,16 @@ impl Host {
 
 impl Plan {
     pub fn decode_seconds(&self) -> f64 {
-        self.decode_costs().values().sum()
+        self.decode_seconds_at(POSITION)
+    }
+
+    pub fn decode_seconds_at(&self, position: usize) -> f64 {
+        self.decode_costs(position).values().sum()
     }
 
     /// What decoding spends the most time waiting for.
     pub fn bottleneck(&self) -> String {
-        let limit = self.decode_costs().into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(limit, _)| limit);
+        let limit = self.decode_costs(POSITION).into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(limit, _)| limit);
         match limit.unwrap_or(Limit::Latency) {
             Limit::Gpu(gpu) => format!("the memory of gpu{}", self.chosen[gpu]),
             Limit::Link(gpu) => format!("the link of gpu{}", self.chosen[gpu]),
@@ -71,10 +79,10 @@ impl Plan {
         }
     }
 
-    fn decode_costs(&self) -> BTreeMap<Limit, f64> {
+    fn decode_costs(&self, position: usize) -> BTreeMap<Limit, f64> {
         let (mut costs, mut holders, mut before) = (BTreeMap::from([(Limit::Latency, STEP_SECONDS)]), &vec![], 0.0);
         for placement @ Placement { units, .. } in &self.stages {
-            let demands = self.demands(units, placement, before);
+            let demands = self.demands(placement, position, before);
             let (limit, seconds) =
                 demands.iter().copied().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or((Limit::Latency, 0.0));
             let computing =
@@ -106,13 +114,15 @@ impl Plan {
     }
 
     /// How long a stage keeps each thing busy. Links also work during the stage before, which took `head_start`.
-    fn demands(&self, units: &Units, placement: &Placement, head_start: f64) -> Vec<(Limit, f64)> {
+    fn demands(&self, placement: &Placement, position: usize, head_start: f64) -> Vec<(Limit, f64)> {
+        let units = &placement.units;
         let counts =
             |site: Site| placement.parts.iter().filter(move |part| part.site == site).map(|part| count(&part.units));
         let bytes = |site: Site| units.traffic(counts(site).sum());
         let fixed_bytes = if placement.gpus.is_empty() { units.fixed_bytes } else { 0.0 };
         let skipping = self.sparsity_at(units, Site::Cpu).map_or(1.0, Sparsity::time_fraction);
         let mut cpu_bytes = bytes(Site::Cpu) * skipping + bytes(Site::Kept) + fixed_bytes;
+        cpu_bytes += units.cache_read(counts(Site::Cpu).sum(), position) / CACHE_EFFICIENCY;
         let (mut demands, mut link_bytes) = (vec![], 0.0);
         for &gpu in &placement.gpus {
             let (card, link) = (&self.cards[gpu], self.cards[gpu].link_gbps * 1e9);
@@ -131,8 +141,9 @@ impl Plan {
             } else {
                 let computing =
                     counts(Site::Gpu(gpu)).chain(counts(Site::Streamed(gpu))).map(|count| card.seconds(units, count));
+                let attending = units.cache_read(hot, position) / (CACHE_EFFICIENCY * card.memory_gbps * 1e9);
                 demands.extend([
-                    (Limit::Gpu(gpu), computing.sum()),
+                    (Limit::Gpu(gpu), computing.sum::<f64>() + attending),
                     (Limit::Link(gpu), bytes(Site::Streamed(gpu)) / link - head_start),
                 ]);
                 link_bytes += bytes(Site::Streamed(gpu));

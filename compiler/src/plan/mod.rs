@@ -2,11 +2,13 @@
 
 mod arrange;
 pub(crate) mod budget;
+mod chunk;
 mod cost;
 mod hot;
 mod lookahead;
 mod place;
 mod prefill;
+mod rates;
 mod units;
 
 use std::str::FromStr;
@@ -15,13 +17,14 @@ pub(crate) use arrange::{ranked, speed_ratio};
 use artifact::Capacity;
 use artifact::profile::Guesser;
 pub(crate) use budget::Sparsity;
+pub(crate) use cost::POSITION;
 use kernels_ir::table::PAGE_TOKENS;
 pub use lookahead::Predictor;
 pub(crate) use place::{PIECE_BYTES, Placer};
-pub(crate) use units::{Keeping, Kind, Units};
+pub(crate) use units::{Context, Keeping, Kind, Units};
 
 use crate::pack::{Runs, count, joined};
-use crate::{Card, Host};
+use crate::{Card, Host, PREFILL_ROWS};
 
 /// How several GPUs divide a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +44,8 @@ pub(crate) struct Plan {
     pub split: Split,
     pub capacity: Capacity,
     pub keeping: Keeping,
+    /// The most rows in a step of prefill. Past a short chunk's, those have a schedule of their own.
+    pub chunk: usize,
     /// Of the values that pass from layer to layer.
     pub width: usize,
     /// Whether cold weights cross the links while decoding.
@@ -97,6 +102,12 @@ impl Plan {
         &self.stages[..self.stages.len() - 1]
     }
 
+    /// The stages up to the last that writes a store. The others serve only the logits.
+    pub fn storing_stages(&self) -> usize {
+        let stores = |stage: &Placement| stage.units.cache_bytes + stage.units.state_bytes > 0.0;
+        self.stages.iter().rposition(stores).map_or(0, |last| last + 1)
+    }
+
     /// Into how many waves a prefill chunk is cut, so that cards with runs of layers work at the same time. Each wave
     /// would fetch the cold experts again and wait for the CPU's layers, so plans with those take none.
     pub fn waves(&self) -> usize {
@@ -130,6 +141,7 @@ impl Plan {
         };
         Self {
             chosen: vec![],
+            chunk: PREFILL_ROWS,
             cards: vec![],
             capacity: Capacity { pages: tokens.div_ceil(PAGE_TOKENS), slots: self.capacity.slots.min(1) },
             sparsity: self.sparsity.clone().filter(|_| skipping),
@@ -153,6 +165,16 @@ impl Plan {
 }
 
 impl Placement {
+    /// Whether some of its weights cross a link in prefill.
+    pub fn fetches(&self) -> bool {
+        !self.gpus.is_empty() && self.parts.iter().any(|part| !matches!(part.site, Site::Gpu(_)))
+    }
+
+    /// How many units are at such sites.
+    pub fn count(&self, at: impl Fn(Site) -> bool) -> usize {
+        self.parts.iter().filter(|part| at(part.site)).map(|part| count(&part.units)).sum()
+    }
+
     /// The units at a site.
     pub fn at(&self, site: Site) -> Runs {
         joined(self.parts.iter().filter(|part| part.site == site).flat_map(|part| part.units.clone()))

@@ -16,6 +16,7 @@ pub(crate) struct Placer<'a> {
     pub units: Vec<Units>,
     pub width: usize,
     pub keeping: Keeping,
+    pub chunk: usize,
     pub profile: Option<&'a Profile>,
     pub options: &'a Options,
     pub chosen: Vec<usize>,
@@ -68,7 +69,7 @@ impl Placer<'_> {
         self.fill(&mut stages, &room, &hot_shares);
         let placed_bytes = (0..room.len()).map(|gpu| self.placed(&stages, gpu) as u64).collect();
         let stages = stages.into_iter().map(|stage| stage.placement).collect();
-        let Self { chosen, cards, host, split, capacity, keeping, width, .. } = self.clone();
+        let Self { chosen, cards, host, split, capacity, keeping, chunk, width, .. } = self.clone();
         Some(Plan {
             chosen,
             cards,
@@ -76,6 +77,7 @@ impl Placer<'_> {
             split,
             capacity,
             keeping,
+            chunk,
             width,
             streams: self.options.stream,
             lookahead: None,

@@ -2,21 +2,9 @@
 
 use templates::gpu::experts::CpuCosts;
 
-use super::{Kind, Placement, Plan, Site};
+use super::{Kind, PIECE_BYTES, Placement, Plan, Site};
+use crate::PREFILL_ROWS;
 use crate::pack::count;
-use crate::{Card, PREFILL_ROWS};
-
-/// Multiplications a second on one processor of a GPU, attention and all. The first was measured on an H100. The
-/// others assume that a third of the `dp4a` peak is reached. Turing issues half as many instructions a cycle as either.
-fn products_per_second(card: &Card) -> f64 {
-    let each = match card.capability {
-        80.. => 640e9,
-        75 if card.has_tensor_cores() => 320e9,
-        70..80 => 130e9,
-        _ => 240e9,
-    };
-    each * card.processors as f64
-}
 
 /// CPUs that read faster also have more cores and wider vectors: about this many multiplications for each byte.
 const CPU_PRODUCTS_PER_BYTE: f64 = 10.0;
@@ -25,6 +13,8 @@ const FLOAT_SLOWDOWN: f64 = 4.0;
 /// What the CPU's figures for experts are multiplied by. If it is slower than they say the link waits for it, which
 /// costs more than giving it too little.
 const CPU_CAUTION: f64 = 1.1;
+/// Decoding gives the CPU an expert or two at a time, so even idle cores show only about this share of their speed there.
+const USUAL_PACE: f64 = 0.5;
 /// Waking the CPU's threads, and starting the GPU again once they are done.
 const HAND_OFF_SECONDS: f64 = 100e-6;
 /// The share of a layer's time that the CPU must save. Less is within the error of the price.
@@ -38,20 +28,38 @@ impl Placement {
 }
 
 impl Plan {
-    pub fn prefill_tps(&self) -> f64 {
-        let (mut total, mut each, waves) = (0.0, vec![0.0; self.cards.len()], self.waves() as f64);
-        for (stage, placement) in self.body().iter().enumerate() {
-            let seconds = self.prefill_seconds(stage, self.cpu_helps_prefill(stage));
-            placement.gpus.iter().for_each(|&gpu| each[gpu] += seconds);
-            total += seconds;
+    /// Over a whole prompt of so many tokens.
+    pub fn prefill_tps(&self, tokens: usize) -> f64 {
+        let (mut seconds, mut left) = (0.0, tokens);
+        while left > 0 {
+            // Equal chunks cost as much as if each lay in their middle.
+            let rows = artifact::chunk_rows(left, [PREFILL_ROWS, self.chunk]);
+            let chunks = left / rows;
+            let (position, last) = (tokens - left + chunks * rows / 2, usize::from(left == chunks * rows));
+            seconds += (chunks - last) as f64 * self.chunk_seconds(self.storing_stages(), rows, position);
+            seconds += last as f64 * self.chunk_seconds(self.body().len(), rows, position);
+            left -= chunks * rows;
         }
-        // The first wave passes through every card, and the others follow at the pace of the slowest.
-        PREFILL_ROWS as f64 / ((total + (waves - 1.0) * each.into_iter().fold(0.0, f64::max)) / waves)
+        tokens as f64 / seconds
     }
 
-    /// Whether the CPU takes some of a stage's cold experts. A whole chunk decides, since shorter ones gain more.
+    /// For so many of the first stages, and so many rows, whose mean position is given.
+    pub(super) fn chunk_seconds(&self, stages: usize, rows: usize, position: usize) -> f64 {
+        let (mut total, mut each, waves) = (0.0, vec![0.0; self.cards.len()], self.waves() as f64);
+        let mut before = 0.0;
+        for (stage, placement) in self.stages[..stages].iter().enumerate() {
+            let cpu_helps = rows <= PREFILL_ROWS && self.cpu_helps_prefill(stage);
+            before = self.prefill_seconds(stage, [rows, position], cpu_helps, before);
+            placement.gpus.iter().for_each(|&gpu| each[gpu] += before);
+            total += before;
+        }
+        // The first wave passes through every card, and the others follow at the pace of the slowest.
+        (total + (waves - 1.0) * each.into_iter().fold(0.0, f64::max)) / waves
+    }
+
+    /// Whether the CPU takes some of a stage's cold experts in a short chunk. A whole one decides, since fewer rows gain more.
     pub fn cpu_helps_prefill(&self, stage: usize) -> bool {
-        let seconds = |cpu_helps| self.prefill_seconds(stage, cpu_helps);
+        let seconds = |cpu_helps| self.prefill_seconds(stage, [PREFILL_ROWS, 0], cpu_helps, 0.0);
         self.stages[stage].caching().next().is_some() && seconds(true) < (1.0 - LEAST_GAIN) * seconds(false)
     }
 
@@ -70,37 +78,42 @@ impl Plan {
         let row = row_bytes / link + 2.0 * row_bytes / reading;
         let scale = CPU_CAUTION * links().count() as f64 * link / units.weight_bytes;
         let [expert, pair, row] = [expert, pair, row].map(|seconds| (scale * seconds) as f32);
-        CpuCosts { expert, pair, row }
+        CpuCosts { expert, pair, row, least_pace: (USUAL_PACE * self.host.bytes_per_second()) as f32 }
     }
 
     fn cpu_products_per_second(&self) -> f64 {
         CPU_PRODUCTS_PER_BYTE * self.host.read_gbps * 1e9
     }
 
-    fn prefill_seconds(&self, stage: usize, cpu_helps: bool) -> f64 {
+    /// The stage before took `head_start`, in which a dense stage's link fills its staging buffers.
+    fn prefill_seconds(&self, stage: usize, [rows, position]: [usize; 2], cpu_helps: bool, head_start: f64) -> f64 {
         let (units, placement) = (self.stages[stage].units, &self.stages[stage]);
-        let (products, sharing) = (PREFILL_ROWS as f64 * units.products, placement.gpus.len() as f64);
-        let cold = placement.parts.iter().filter(|part| !matches!(part.site, Site::Gpu(_)));
+        let (sharing, rows_bytes) = (placement.gpus.len() as f64, (rows * 4 * self.width) as f64);
         // Cold parts are dealt evenly.
-        let cold = cold.map(|part| count(&part.units)).sum::<usize>() as f64 / sharing;
-        let rows_bytes = (PREFILL_ROWS * 4 * self.width) as f64;
+        let cold = placement.count(|site| !matches!(site, Site::Gpu(_))) as f64 / sharing;
         let on_gpu = |&gpu: &usize| {
             let (card, link) = (&self.cards[gpu], self.cards[gpu].link_gbps * 1e9);
-            let fetched = match units.kind {
+            let (fetched, early) = match units.kind {
                 Kind::Experts { used } => {
-                    let mean_rows = (PREFILL_ROWS * used) as f64 / units.total as f64;
+                    let mean_rows = (rows * used) as f64 / units.total as f64;
                     let costs = cpu_helps.then(|| self.cpu_costs(stage, gpu));
-                    fetched_experts(count(&placement.at(Site::Cached(gpu))), mean_rows, costs) as f64
+                    (fetched_experts(count(&placement.at(Site::Cached(gpu))), mean_rows, costs) as f64, 0.0)
                 }
-                Kind::Resident | Kind::Neurons => self.waves() as f64 * cold,
+                Kind::Resident | Kind::Neurons => {
+                    (self.waves() as f64 * cold, (2.0 * PIECE_BYTES).min(head_start * link))
+                }
             };
-            let crossing = fetched * units.weight_bytes + if sharing > 1.0 { sharing * rows_bytes } else { 0.0 };
+            let exchanged = if sharing > 1.0 { sharing * rows_bytes } else { 0.0 };
+            let crossing = (fetched * units.weight_bytes - early).max(0.0) + exchanged;
             let share = (count(&placement.at(Site::Gpu(gpu))) as f64 + cold) / units.total as f64;
             // The rows' way to the host is in the CPU's costs, so this is their sums' way back.
             let hand_off = if cpu_helps { rows_bytes / link + HAND_OFF_SECONDS } else { 0.0 };
-            f64::max(products * share / products_per_second(card), crossing / link) + hand_off
+            f64::max(card.prefill_seconds(&units, share, [rows, position], self.width), crossing / link) + hand_off
         };
-        placement.gpus.iter().map(on_gpu).reduce(f64::max).unwrap_or(products / self.cpu_products_per_second())
+        let floats =
+            (FLOAT_SLOWDOWN - 1.0) * units.float_products + FLOAT_SLOWDOWN * units.attention_products(position);
+        let on_cpu = rows as f64 * (units.products + floats) / self.cpu_products_per_second();
+        placement.gpus.iter().map(on_gpu).reduce(f64::max).unwrap_or(on_cpu)
     }
 }
 
@@ -110,7 +123,7 @@ impl Plan {
 fn fetched_experts(cold: usize, mean_rows: f64, cpu: Option<CpuCosts>) -> usize {
     let rows = (0..cold).map(|rank| (-mean_rows * (1.0 - (rank as f64 + 0.5) / cold as f64).ln()).round() as f32);
     let needed: Vec<f32> = rows.filter(|&rows| rows > 0.0).collect();
-    let Some(CpuCosts { expert, pair, row }) = cpu else { return needed.len() };
+    let Some(CpuCosts { expert, pair, row, .. }) = cpu else { return needed.len() };
     let closed = needed.iter().scan(row * PREFILL_ROWS as f32, |closed, rows| {
         *closed += expert + pair * rows + 1.0;
         Some(*closed)

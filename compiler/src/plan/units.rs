@@ -13,8 +13,6 @@ use crate::stages::{Core, Experts, Stage, Staged, Work};
 
 /// Neurons in a wide layer.
 const WIDE: usize = 4096;
-/// Where speeds are predicted: after a prompt of 512 tokens and a short reply.
-const POSITION: usize = 576;
 
 /// What a stage is divided by: key heads with all that reads them, channels, neurons, experts, or rows of the output.
 #[derive(Clone, Copy, Debug)]
@@ -32,12 +30,15 @@ pub(crate) struct Units {
     pub floats_each: f64,
     /// The multiplications that the whole stage makes for a token.
     pub products: f64,
+    /// Those among them with float weights.
+    pub float_products: f64,
     /// What one unit keeps for each token of context.
     pub cache_bytes: f64,
     /// What one unit keeps for each sequence.
     pub state_bytes: f64,
-    /// What a token reads and writes of one unit's store.
+    /// What a token reads and writes of one unit's state.
     pub moved_bytes: f64,
+    pub context: Context,
     /// What is resident wherever the stage runs, whatever the share: a router and a shared expert.
     pub fixed_bytes: f64,
     /// The earlier stage whose store it reads. The two are placed alike.
@@ -55,6 +56,25 @@ pub(crate) enum Kind {
     Neurons,
     /// They may be cold, and a token reads this many.
     Experts { used: usize },
+}
+
+/// What a token does with those before it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Context {
+    Nothing,
+    /// For each position that it sees, it reads `entry_bytes` of each unit, and the whole stage multiplies twice for each channel
+    /// of each head.
+    Attention {
+        heads: usize,
+        head_width: usize,
+        entry_bytes: f64,
+        window: usize,
+    },
+    /// It updates a matrix of so many floats for each head.
+    Scan {
+        heads: usize,
+        floats: usize,
+    },
 }
 
 /// How keys and values are kept.
@@ -135,9 +155,11 @@ impl Units {
             weights_each: weights(graph, tensors) / total as f64,
             floats_each: weights(graph, &floats) / total as f64,
             products: weights(graph, tensors),
+            float_products: weights(graph, &floats),
             cache_bytes: 0.0,
             state_bytes: 0.0,
             moved_bytes: 0.0,
+            context: Context::Nothing,
             fixed_bytes: 0.0,
             follows: None,
             kind: Kind::Resident,
@@ -159,11 +181,15 @@ impl Units {
             Core::Attend(op) => {
                 let store = graph.store(op.store);
                 let granule = granule(store.heads(), op.heads / store.heads() * op.head_width);
-                Self::resident(graph, &tensors, store.heads(), granule, 6).with_cache(store, op.head_width, keeping)
+                Self::resident(graph, &tensors, store.heads(), granule, 6).with_cache(
+                    store,
+                    [op.heads, op.head_width],
+                    keeping,
+                )
             }
             // Every head reads the one latent, so dividing them would copy it.
             Core::Latent(op, _) => Self::resident(graph, &[&tensors[..], &[op.absorb, op.expand]].concat(), 1, 1, 14)
-                .with_cache(graph.store(op.store), graph.tensor(inputs[1]).rows, keeping),
+                .with_cache(graph.store(op.store), [op.heads, graph.tensor(inputs[1]).rows], keeping),
             Core::Conv(op) => {
                 let taps = graph.tensor(op.taps);
                 with_state(Self::resident(graph, &tensors, taps.rows, block_cols.max(SPAN), 5), taps.cols - 1)
@@ -178,20 +204,20 @@ impl Units {
                     }
                     false => op.key_heads,
                 };
-                with_state(
-                    Self::resident(graph, &tensors, op.key_heads, granule, 4),
-                    sharing * op.key_width * op.value_width,
-                )
+                let floats = op.key_width * op.value_width;
+                let units = with_state(Self::resident(graph, &tensors, op.key_heads, granule, 4), sharing * floats);
+                Self { context: Context::Scan { heads: op.value_heads, floats }, ..units }
             }
         }
     }
 
-    fn with_cache(self, store: Store, head_width: usize, keeping: Keeping) -> Self {
+    fn with_cache(self, store: Store, [heads, head_width]: [usize; 2], keeping: Keeping) -> Self {
         let entry_bytes = keeping.kv.entry_bytes(head_width) as f64;
-        let moved_bytes = entry_bytes * POSITION.min(store.window().unwrap_or(POSITION)) as f64;
+        let context =
+            Context::Attention { heads, head_width, entry_bytes, window: store.window().unwrap_or(usize::MAX) };
         match keeping.ring_pages(store) {
-            Some(pages) => Self { state_bytes: entry_bytes * (pages * PAGE_TOKENS) as f64, moved_bytes, ..self },
-            None => Self { cache_bytes: entry_bytes, moved_bytes, ..self },
+            Some(pages) => Self { state_bytes: entry_bytes * (pages * PAGE_TOKENS) as f64, context, ..self },
+            None => Self { cache_bytes: entry_bytes, context, ..self },
         }
     }
 
@@ -217,6 +243,7 @@ impl Units {
             kind: Kind::Experts { used: route.used },
             weight_bytes: all.weight_bytes + 4.0 * weights(graph, &biases) / route.count as f64,
             products: all.weights_each * route.used as f64 + weights(graph, &fixed),
+            float_products: all.floats_each * route.used as f64 + Self::resident(graph, &fixed, 1, 1, 0).float_products,
             fixed_bytes: bytes(graph, &fixed),
             ..all
         }
@@ -253,7 +280,19 @@ impl Units {
         }
     }
 
-    /// The same, with what it moves of their store.
+    /// What a token at this position reads of their cache.
+    pub fn cache_read(&self, count: usize, position: usize) -> f64 {
+        let Context::Attention { entry_bytes, window, .. } = self.context else { return 0.0 };
+        count as f64 * entry_bytes * position.min(window) as f64
+    }
+
+    /// The multiplications of the whole stage's attention for a token at this position.
+    pub fn attention_products(&self, position: usize) -> f64 {
+        let Context::Attention { heads, head_width, window, .. } = self.context else { return 0.0 };
+        (2 * heads * head_width * position.min(window)) as f64
+    }
+
+    /// Their weights that it reads, with what it moves of their state.
     pub fn traffic(&self, count: usize) -> f64 {
         self.weights_read(count) + count as f64 * self.moved_bytes
     }

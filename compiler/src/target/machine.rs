@@ -69,6 +69,21 @@ impl Machine {
         target
     }
 
+    /// The cards that `auto` would take, if there are any and no card has been measured yet.
+    pub fn cards_to_measure(&self, backend: Option<Backend>) -> Option<Vec<engine::Card>> {
+        let kept = self.measurement.as_deref().filter(|path| path.exists());
+        if kept.is_some_and(|path| !file::read(path).is_ok_and(|kept| kept.cards.is_empty())) {
+            return None;
+        }
+        let cuda = engine::cards().into_iter().flatten().filter(Card::is_supported);
+        let cards = match (backend, Vec::from_iter(cuda)) {
+            (Some(Backend::Vulkan), _) => Backend::vulkan_gpus().ok()?,
+            (None, cuda) if cuda.is_empty() && Backend::may_fall_back() => Backend::vulkan_gpus().ok()?,
+            (_, cuda) => cuda,
+        };
+        (!cards.is_empty()).then_some(cards)
+    }
+
     /// Measures this machine's cores and these cards, which takes a few seconds.
     pub fn measure(&self, cards: &[engine::Card]) -> Result<Measurement, String> {
         let cores = system::physical_cores();
@@ -94,7 +109,7 @@ impl Machine {
             tracing::info!("estimating speeds, since {path:?} is of other cards or cores; run `powerinfer doctor`");
             return target;
         }
-        tracing::info!("using the speeds that `powerinfer doctor` measured");
+        tracing::info!("using the speeds that were measured here; `powerinfer doctor` measures them again");
         // The limit on memory is this process's own, and need not be the one that `doctor` ran under.
         target.host = Host { memory_bytes: target.host.memory_bytes, ..kept.host };
         for (card, measured) in target.cards.iter_mut().zip(kept.cards) {

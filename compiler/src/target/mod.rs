@@ -101,6 +101,7 @@ impl Card {
             subgroup: self.dialect.map_or(32, |dialect| dialect.subgroup as usize),
             shared_bytes: self.dialect.map_or(48 << 10, |_| Dialect::SHARED_BYTES),
             tensor_cores: self.has_tensor_cores(),
+            float_mma: self.capability >= 80,
         }
     }
 

@@ -117,6 +117,11 @@ impl<'k> Int<'k> {
         Self(self.0, self.0.define(Type::Int, Expr::Dot4(unsigned.1, signed.1, self.1)))
     }
 
+    /// See [`Expr::MulAddHalves`].
+    pub fn mul_add_halves(self, factor: Self, addend: Self) -> Self {
+        Self(self.0, self.0.define(Type::Int, Expr::MulAddHalves(self.1, factor.1, addend.1)))
+    }
+
     /// See [`Expr::Lookup`].
     pub fn look_up(self, table: [u8; 16]) -> Self {
         Self(self.0, self.0.define(Type::Int, Expr::Lookup(table, self.1)))
@@ -195,6 +200,11 @@ impl<'k> Float<'k> {
 
     pub fn to_half(self) -> Int<'k> {
         Int(self.0, unary(self.0, UnaryOp::FloatToHalf, self.1))
+    }
+
+    /// See [`Expr::PackHalves`].
+    pub fn pack_halves(self, high: Self) -> Int<'k> {
+        Int(self.0, self.0.define(Type::Int, Expr::PackHalves(self.1, high.1)))
     }
 
     pub fn to_bits(self) -> Int<'k> {

@@ -143,18 +143,24 @@ impl Builder {
 
     /// [`Statement::Mma`] on signed bytes.
     pub fn mma<'k>(&'k self, a: &[Int<'k>], b: &[Int<'k>], start: Int<'k>) -> [Int<'k>; 4] {
-        self.tensor_product(Type::Int, a, b, [start.1; 4]).map(|value| Int(self, value))
+        self.tensor_product(Type::Int, [a, b].map(values), [start.1; 4]).map(|value| Int(self, value))
     }
 
     /// [`Statement::Mma`] on `f16`.
     pub fn mma_halves<'k>(&'k self, a: [Int<'k>; 4], b: [Int<'k>; 2], starts: [Float<'k>; 4]) -> [Float<'k>; 4] {
-        self.tensor_product(Type::Float, &a, &b, starts.map(|start| start.1)).map(|value| Float(self, value))
+        self.tensor_product(Type::Float, [values(&a), values(&b)], starts.map(|start| start.1))
+            .map(|value| Float(self, value))
     }
 
-    fn tensor_product(&self, ty: Type, a: &[Int<'_>], b: &[Int<'_>], starts: [Value; 4]) -> [Value; 4] {
+    /// [`Statement::Mma`] on floats that are cut short.
+    pub fn mma_floats<'k>(&'k self, a: [Float<'k>; 2], b: Float<'k>, starts: [Float<'k>; 4]) -> [Float<'k>; 4] {
+        let operands = [vec![a[0].1, a[1].1], vec![b.1]];
+        self.tensor_product(Type::Float, operands, starts.map(|start| start.1)).map(|value| Float(self, value))
+    }
+
+    fn tensor_product(&self, ty: Type, [a, b]: [Vec<Value>; 2], starts: [Value; 4]) -> [Value; 4] {
         let results = [(); 4].map(|()| self.fresh(ty, None));
-        let values = |words: &[Int<'_>]| words.iter().map(|word| word.1).collect();
-        self.push(Statement::Mma { results, a: values(a), b: values(b), starts });
+        self.push(Statement::Mma { results, a, b, starts });
         results
     }
 
@@ -259,6 +265,10 @@ impl Builder {
         }
         self.define(Type::Int, Expr::Binary(BinaryOp::Add, value, self.int(addend as usize).1))
     }
+}
+
+fn values(words: &[Int<'_>]) -> Vec<Value> {
+    words.iter().map(|word| word.1).collect()
 }
 
 /// Walks backward, so that every use is seen before its definition.

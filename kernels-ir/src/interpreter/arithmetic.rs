@@ -63,10 +63,28 @@ pub(super) fn add_halves(sum: u32, (a, b): (u32, u32)) -> u32 {
     (f32::from_bits(sum) + widen(a) * widen(b) + widen(a >> 16) * widen(b >> 16)).to_bits()
 }
 
+#[inline(always)]
+pub(super) fn add_short_floats(sum: u32, (a, b): (u32, u32)) -> u32 {
+    let cut = |word: u32| f32::from_bits(word & 0xffff_e000);
+    (f32::from_bits(sum) + cut(a) * cut(b)).to_bits()
+}
+
 /// The product is exact in a double, and this needs no instruction that an old CPU lacks.
 #[inline(always)]
 fn fused(a: f32, b: f32, c: f32) -> f32 {
     (f64::from(a) * f64::from(b) + f64::from(c)) as f32
+}
+
+fn narrowed(float: u32) -> u32 {
+    u32::from(f16::from_f32(f32::from_bits(float)).to_bits())
+}
+
+fn fused_halves(words: [u32; 3]) -> u32 {
+    let half = |shift: u32| {
+        let [a, b, c] = words.map(|word| f16::from_bits((word >> shift) as u16).to_f64_const());
+        u32::from(f16::from_f64(a * b + c).to_bits()) << shift
+    };
+    half(0) | half(16)
 }
 
 /// Inactive threads are computed too: no expression has an effect, and their results are never read.
@@ -81,6 +99,8 @@ pub(super) fn evaluate(expr: &Expr, inputs: &Inputs<'_>, out: &mut [u32]) {
         Expr::Binary(op, a, b) if inputs.types[a.0 as usize] == Type::Float => on_floats(op, [of(a), of(b)], out),
         Expr::Binary(op, a, b) => on_ints(op, [of(a), of(b)], out),
         Expr::MulAdd(a, b, c) => map_floats(out, [of(a), of(b), of(c)], |[a, b, c]| fused(a, b, c)),
+        Expr::MulAddHalves(a, b, c) => map(out, [of(a), of(b), of(c)], fused_halves),
+        Expr::PackHalves(a, b) => map(out, [of(a), of(b)], |[low, high]| narrowed(low) | (narrowed(high) << 16)),
         Expr::Select(c, a, b) => map(out, [of(c), of(a), of(b)], |[c, a, b]| if c != 0 { a } else { b }),
         Expr::Dot4(a, b, c) => map(out, [of(a), of(b), of(c)], |[a, b, c]| dot4(a, b, c)),
         Expr::Lookup(table, a) => {
@@ -103,7 +123,7 @@ fn unary(op: UnaryOp, a: [&[u32]; 1], out: &mut [u32]) {
         UnaryOp::IntToFloat => map(out, a, |[x]| (x as i32 as f32).to_bits()),
         UnaryOp::Round => map(out, a, |[x]| f32::from_bits(x).round_ties_even() as i32 as u32),
         UnaryOp::HalfToFloat => map(out, a, |[x]| f16::from_bits(x as u16).to_f32_const().to_bits()),
-        UnaryOp::FloatToHalf => map(out, a, |[x]| u32::from(f16::from_f32(f32::from_bits(x)).to_bits())),
+        UnaryOp::FloatToHalf => map(out, a, |[x]| narrowed(x)),
         UnaryOp::BitsToFloat | UnaryOp::FloatToBits => out.copy_from_slice(a[0]),
     }
 }

@@ -6,7 +6,7 @@
 mod arithmetic;
 mod memory;
 
-use arithmetic::{Inputs, Registers, add_halves, add_signed_bytes, evaluate};
+use arithmetic::{Inputs, Registers, add_halves, add_short_floats, add_signed_bytes, evaluate};
 pub use memory::Buffer;
 use memory::RaceDetector;
 
@@ -140,7 +140,7 @@ impl Machine<'_> {
         active: &[usize],
     ) -> Outcome {
         self.whole_subgroups(active)?;
-        let is_float = self.kernel.type_of(results[0]) == Type::Float;
+        let types = [results[0], b[0]].map(|value| self.kernel.type_of(value));
         for (index, (result, start)) in results.iter().zip(starts).enumerate() {
             self.result.copy_from_slice(self.values.of(start.0));
             for (depth, b) in b.iter().enumerate() {
@@ -149,7 +149,11 @@ impl Machine<'_> {
                     let (row, column) = (thread / 4 * 4, thread / 32 * 32 + (thread % 4 * 2 + index % 2) * 4);
                     let words = (0..4).map(|t| (a[row + t], b[column + t]));
                     let sum = &mut self.result[thread];
-                    *sum = if is_float { words.fold(*sum, add_halves) } else { words.fold(*sum, add_signed_bytes) };
+                    *sum = match types {
+                        [_, Type::Float] => words.fold(*sum, add_short_floats),
+                        [Type::Float, _] => words.fold(*sum, add_halves),
+                        _ => words.fold(*sum, add_signed_bytes),
+                    };
                 }
             }
             self.values.of_mut(result.0).copy_from_slice(&self.result);

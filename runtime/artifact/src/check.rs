@@ -9,7 +9,6 @@
 use std::collections::HashMap;
 
 use kernels_ir::layout::padded;
-use kernels_ir::table::MAX_WANTED;
 use kernels_ir::{Extent, Kernel};
 
 use crate::{Action, BufferId, Contents, Flag, Home, Lane, Logits, Program, Queue, Schedule, Slice, Step};
@@ -37,18 +36,33 @@ pub fn check(program: &Program) -> Result<(), CheckError> {
 }
 
 fn outline(program: &Program) -> Result<(), String> {
-    let rows: Vec<usize> = program.schedules.iter().map(|schedule| schedule.rows).collect();
-    let [.., decode_rows, 1..=65_535] = rows[..] else { return Err("it lacks a decode or a prefill schedule".into()) };
-    if !rows.is_sorted() || rows[0] == 0 || decode_rows > MAX_WANTED {
+    let (decoding @ [.., Schedule { rows: decode_rows, .. }], prefill @ [short, ..]) = program.phases() else {
+        return Err("it lacks a decode or a prefill schedule".into());
+    };
+    let is_sorted = program.schedules.is_sorted_by_key(|schedule| schedule.rows);
+    if !is_sorted || decoding[0].rows == 0 || prefill.len() > 2 || prefill[prefill.len() - 1].rows > 65_535 {
         return Err("its schedules are out of order".into());
     }
+    let marks_fit = |steps: &[Step], is_prefill: bool, count: usize| {
+        steps.iter().all(|step| match step.action {
+            Action::Wave(wave) => wave.unwrap_or(0) < count,
+            Action::ForLogits(_) => is_prefill,
+            _ => true,
+        })
+    };
+    let marks_waves = |(index, Schedule { rows, body, waves, head }): (usize, &Schedule)| {
+        let is_long = index > decoding.len() && waves.len() == 1 && short.waves.len() == 1;
+        marks_fit(body, index >= decoding.len(), if is_long { rows / short.rows } else { 0 })
+            && marks_fit(head, false, 0)
+    };
     let has_waves = |Schedule { rows, body, waves, .. }: &Schedule| {
         waves.first() == Some(&0)
             && waves.is_sorted()
             && waves[waves.len() - 1] <= body.len()
             && rows.is_multiple_of(waves.len())
     };
-    if !program.schedules.iter().all(has_waves) {
+    let are_marked = program.schedules.iter().enumerate().all(marks_waves) && marks_fit(&program.setup, false, 0);
+    if !program.schedules.iter().all(has_waves) || !are_marked {
         return Err("its waves do not divide its schedules".into());
     }
     let misplaced = |home| matches!(home, Home::Gpu(gpu) if gpu >= program.gpus.len());
@@ -160,6 +174,8 @@ impl<'a> Checker<'a> {
                 let signal = self.signals.get(&flag).ok_or_else(|| format!("would deadlock on flag {}", flag.0))?;
                 self.clocks[queue].iter_mut().zip(signal).for_each(|(own, &seen)| *own = seen.max(*own));
             }
+            Action::Wave(_) | Action::ForLogits(_) if step.queue == Queue::Host => {}
+            Action::Wave(_) | Action::ForLogits(_) => return Err("gives a GPU a mark that is for the host".into()),
         }
         Ok(())
     }

@@ -26,10 +26,10 @@ pub use capacity::Capacity;
 pub use check::{CheckError, check};
 pub use dialect::{Dialect, Dot};
 pub use draft::{Draft, DraftError};
-pub use manifest::{GpuSummary, LayerSummary, Manifest, Section, Stated, Summary};
+pub use manifest::{GpuSummary, LayerSummary, Manifest, Section, Speeds, Stated, Summary};
 pub use program::{
     Action, Buffer, BufferId, Contents, Flag, GpuCode, GpuKernel, Home, Lane, Logits, Probe, Program, Queue, Schedule,
-    Slice, Step,
+    Slice, Step, chunk_rows,
 };
 pub use reader::Artifact;
 pub use recording::{Recording, Tap};
@@ -46,7 +46,7 @@ const SECTION_ALIGNMENT: u64 = 64 << 10;
 /// The version of the container and of what is kept for good: the graph, layouts and vocabulary. Earlier ones open too.
 pub const FORMAT_VERSION: u32 = 2;
 /// The version of the [`PROGRAM`] section: the IR, the micro-kernels' calling convention and the schedule.
-pub const CODE_VERSION: u32 = 2;
+pub const CODE_VERSION: u32 = 3;
 /// The versions of code that run as they are, since later ones only added to them.
 pub const RUNNABLE_CODE: std::ops::RangeInclusive<u32> = 1..=CODE_VERSION;
 
@@ -60,6 +60,8 @@ pub const VOCABULARY: &str = "vocabulary";
 pub const EXPERT_COUNTERS: &str = "expert_counters.";
 /// Starts the names of probes of the same form, which count as fetched the experts that were swapped in early.
 pub const EXPERT_SWAPS: &str = "expert_swaps.";
+/// Starts the names of more such probes, for the experts that prefill fetched.
+pub const EXPERT_READS: &str = "expert_reads.";
 /// With a layer's number, a dot and a GPU's, names the probe of how the last prefill shared that GPU's cold experts, if
 /// the CPU may take any: those fetched and those left to the CPU, as `u32`.
 pub const EXPERT_SPLIT: &str = "expert_split.";

@@ -58,6 +58,15 @@ pub struct Summary {
     pub predictor: Option<crate::profile::Guesser>,
     pub predicted_decode_tps: f64,
     pub predicted_prefill_tps: f64,
+    /// By rising length, up to the context. Release 0.1.0 left it empty.
+    #[serde(default)]
+    pub predicted_by_prompt: Vec<Speeds>,
+    /// With the context full, if the plan were made for an 8-bit cache and is not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub predicted_decode_tps_with_q8: Option<f64>,
+    /// The most tokens of a prompt that one step reads.
+    #[serde(default = "default_chunk")]
+    pub prefill_chunk: usize,
     /// What decoding is predicted to spend the most time waiting for, in words.
     pub bottleneck: String,
     /// Longer contexts that could be compiled for, each with the speed of decoding that is predicted then.
@@ -93,6 +102,37 @@ pub struct Stated {
     /// As its flag spells it, like the next.
     pub split: Option<String>,
     pub predictor: Option<String>,
+}
+
+/// What is predicted for reading a prompt of so many tokens, and for the reply after it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Speeds {
+    pub tokens: usize,
+    pub prefill_tps: f64,
+    pub decode_tps: f64,
+}
+
+impl Summary {
+    /// Between two lengths of prompt, the time for a token is taken to change evenly.
+    pub fn predicted_for(&self, tokens: usize) -> Speeds {
+        let known = &self.predicted_by_prompt;
+        let after = known.partition_point(|speeds| speeds.tokens < tokens);
+        let (Some(low), Some(high)) = (known.get(after.saturating_sub(1)), known.get(after).or(known.last())) else {
+            return Speeds { tokens, prefill_tps: self.predicted_prefill_tps, decode_tps: self.predicted_decode_tps };
+        };
+        let share =
+            (tokens.saturating_sub(low.tokens) as f64 / high.tokens.saturating_sub(low.tokens).max(1) as f64).min(1.0);
+        let between = |of: fn(&Speeds) -> f64| 1.0 / ((1.0 - share) / of(low) + share / of(high));
+        Speeds {
+            tokens,
+            prefill_tps: between(|speeds| speeds.prefill_tps),
+            decode_tps: between(|speeds| speeds.decode_tps),
+        }
+    }
+}
+
+fn default_chunk() -> usize {
+    512
 }
 
 fn default_kv() -> String {

@@ -27,7 +27,8 @@ pub struct Program {
     pub gpus: Vec<GpuCode>,
     /// Runs once, after loading.
     pub setup: Vec<Step>,
-    /// By rising number of rows. The last is for prefill, and has no head.
+    /// By rising number of rows. Those for decoding are followed by one for prefill, and perhaps one for its long chunks.
+    /// These have no head.
     pub schedules: Vec<Schedule>,
     /// Where a head leaves its results. A row of logits is these parts, one after another.
     pub logits: Vec<Logits>,
@@ -185,6 +186,19 @@ pub enum Action {
     },
     Signal(Flag),
     Wait(Flag),
+    /// In the schedule for long chunks: the steps that follow take only this wave of the rows, or else all. A wave is as long
+    /// as a short chunk. Of one that has no rows, only the signals and waits are carried out.
+    Wave(Option<usize>),
+    /// In prefill: whether the steps that follow serve only the logits. If no row wants those, they go as an empty wave does.
+    ForLogits(bool),
+}
+
+/// How many of the `left` rows of a prompt a step should take, where chunks may be `short` or `long`.
+///
+/// A long chunk fetches all the cold weights, which a short one leaves partly to the CPU. So a little more than one short chunk
+/// is quicker as two.
+pub fn chunk_rows(left: usize, [short, long]: [usize; 2]) -> usize {
+    left.min(if left.min(long) > short + short / 2 { long } else { short })
 }
 
 impl Buffer {
@@ -229,6 +243,11 @@ impl Program {
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, bincode::error::DecodeError> {
         let config = bincode::config::standard().with_limit::<MAX_PROGRAM_BYTES>();
         bincode::serde::decode_from_slice(bytes, config).map(|(program, _)| program)
+    }
+
+    /// The schedules for decoding, and those for prefill.
+    pub fn phases(&self) -> (&[Schedule], &[Schedule]) {
+        self.schedules.split_at(self.schedules.partition_point(|schedule| schedule.rows <= table::MAX_WANTED))
     }
 
     /// The length of a row of logits.

@@ -3,17 +3,23 @@
 mod alone;
 mod counting;
 mod delivery;
+mod pace;
 mod probes;
 mod room;
 mod saving;
+mod traffic;
+mod walk;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Instant;
 
 use artifact::{Action, Artifact, BufferId, Capacity, Contents, Home, Program, Queue, Slice, Step};
 use counting::Counting;
 use kernels_ir::table::PAGE_TOKENS;
+use pace::Pace;
 pub use room::Needs;
+use traffic::Traffic;
 
 use crate::cpu::{Crew, Isa, Pool, Routines};
 use crate::gpu::{self, Fill, Gpus};
@@ -32,8 +38,8 @@ pub struct Engine {
     pool: Pool,
     limits: Limits,
     prefers_prefill: bool,
-    /// Each cache of experts' counts when last read, widened so that they outlast the device's 32 bits.
-    expert_counts: HashMap<Slice, [u64; 3]>,
+    traffic: Traffic,
+    pace: Pace,
     counting: Option<Counting>,
     /// Over the whole artifact, as it was once loaded.
     watch: Watch,
@@ -51,17 +57,20 @@ impl Engine {
 
         let routines = Routines::compile(&verified(artifact, program.routines.iter())?, isa)?;
         let pool = Pool::new(settings.threads.unwrap_or_else(system::physical_cores))?;
-        let rows = |from_end: usize| program.schedules[program.schedules.len() - from_end].rows;
+        let (decoding, prefill) = program.phases();
         let limits = Limits {
             vocabulary: program.vocabulary(),
             context,
             pages: capacity.pages,
             page_tokens: PAGE_TOKENS,
             slots: capacity.slots,
-            decode_rows: rows(2),
-            prefill_rows: rows(1),
+            decode_rows: decoding[decoding.len() - 1].rows,
+            prefill_rows: prefill[0].rows,
+            long_rows: prefill[prefill.len() - 1].rows,
         };
         let pin_limit = if cards.is_some() { gpu::pin_limit(settings)? } else { 0 };
+        // A simulation has no link to balance, and should give the same results each time.
+        let pace = Pace::new(settings.cpu_pace.or(cards.is_none().then_some(0.0)));
         let mut loaded = Loaded { host: HostMemory::new(artifact, &program, capacity, pin_limit)?, program, capacity };
         let gpus = gpu::load(artifact, &mut loaded, cards, settings)?;
         watch.check_reads()?;
@@ -73,7 +82,8 @@ impl Engine {
             pool,
             limits,
             prefers_prefill: false,
-            expert_counts: HashMap::new(),
+            traffic: Traffic::default(),
+            pace,
             counting,
             watch,
             mapped,
@@ -94,29 +104,6 @@ impl Engine {
         self.read(buffer, range).map(Some).map_err(StepError::Fault)
     }
 
-    /// What the caches of experts have done since loading, if there are any.
-    pub fn expert_traffic(&mut self) -> Result<Option<ExpertTraffic>, StepError> {
-        let probes = self.loaded.program.probes.iter().filter_map(|probe| {
-            let is_early = probe.name.starts_with(artifact::EXPERT_SWAPS);
-            (is_early || probe.name.starts_with(artifact::EXPERT_COUNTERS)).then_some((probe.slice, is_early))
-        });
-        let mut total: Option<ExpertTraffic> = None;
-        for (slice, is_early) in probes.collect::<Vec<_>>() {
-            let bytes = self.read(slice.buffer, self.loaded.locate(slice)).map_err(StepError::Fault)?;
-            let Some(words) = bytes.as_chunks().0.first_chunk::<4>() else { continue };
-            let [now @ .., expert_bytes] = words.map(u32::from_le_bytes);
-            let counts = self.expert_counts.entry(slice).or_default();
-            counts.iter_mut().zip(now).for_each(|(count, now)| *count += u64::from(now.wrapping_sub(*count as u32)));
-            let ([wanted, fetched, left], expert_bytes) = (*counts, u64::from(expert_bytes));
-            let total = total.get_or_insert_default();
-            total.wanted += wanted;
-            total.missed += if is_early { 0 } else { fetched + left };
-            total.link_bytes += fetched * expert_bytes;
-            total.cpu_bytes += left * expert_bytes;
-        }
-        Ok(total)
-    }
-
     fn read(&mut self, buffer: BufferId, range: std::ops::Range<usize>) -> Result<Vec<u8>, String> {
         match self.loaded.program.buffer(buffer).home {
             Home::Gpu(gpu) => self.gpus.read(gpu, buffer, range),
@@ -135,7 +122,7 @@ impl Engine {
     }
 
     fn write_table(&mut self, words: &[u32], with_waves: bool) -> Result<(), String> {
-        let prefill = &self.loaded.program.schedules[self.loaded.program.schedules.len() - 1];
+        let prefill = &self.loaded.program.phases().1[0];
         let wave_rows = prefill.rows / prefill.waves.len();
         for index in 0..self.loaded.program.buffers.len() {
             let words = match self.loaded.program.buffers[index].contents {
@@ -154,7 +141,7 @@ impl Engine {
 
     /// Runs steps to their end. Even after a failure, no device is still at work when it returns.
     fn run(&mut self, part: Part, [body_fill, head_fill]: [Fill; 2]) -> Result<(), String> {
-        let Self { gpus, loaded, routines, pool, .. } = self;
+        let Self { gpus, loaded, routines, pool, limits, traffic, pace, .. } = self;
         let schedules = &loaded.program.schedules;
         let (body, waves, head): (&[Step], &[usize], &[Step]) = match part {
             Part::Setup => (&loaded.program.setup, &[0], &[]),
@@ -165,24 +152,26 @@ impl Engine {
             Part::Whole(index) if gpus.is_recorded(index) => Some(index),
             _ => None,
         };
-        let capacity = body_fill.capacity / waves.len();
-        let body = (0..body_fill.rows.div_ceil(capacity)).flat_map(|wave| {
-            let steps = &body[waves[wave]..waves.get(wave + 1).copied().unwrap_or(body.len())];
-            steps
-                .iter()
-                .map(move |step| (step, Fill { rows: capacity.min(body_fill.rows - wave * capacity), capacity }))
-        });
-        let steps = body.chain(head.iter().map(|step| (step, head_fill)));
+        let body = || walk::due(body, waves, body_fill, limits.prefill_rows, head_fill.rows > 0);
+        let is_prefill = body_fill.capacity > limits.decode_rows;
+        if is_prefill {
+            traffic.note_prefill(body());
+        }
+        let steps = body().chain(head.iter().map(|step| (step, head_fill)));
         let started = pool.enter(|crew: &Crew| {
             // A recording starts once the host has done all it can alone, so that it is cut into fewer launches.
             let mut unplayed = recording;
             for (step, fill) in steps.filter(|(step, _)| recording.is_none() || step.queue == Queue::Host) {
                 match (step.queue, &step.action) {
                     (Queue::Host, Action::Run { kernel, args }) => {
-                        let args: Vec<*mut u8> = args.iter().map(|&arg| loaded.host_address(arg)).collect();
+                        let addresses: Vec<*mut u8> = args.iter().map(|&arg| loaded.host_address(arg)).collect();
+                        let start = Instant::now();
                         // SAFETY: the checker has shown that each argument covers what its parameter reaches, and that
                         // no other queue uses it meanwhile. The table that steers the routine was checked when written.
-                        unsafe { crew.run(routines, *kernel, &args) };
+                        unsafe { crew.run(routines, *kernel, &addresses) };
+                        if !is_prefill {
+                            pace.note(&loaded.program, args, start.elapsed());
+                        }
                     }
                     (_, action) => {
                         if let Some(index) = unplayed.take_if(|_| matches!(action, Action::Wait(_))) {
@@ -217,6 +206,8 @@ impl Engine {
         let wanted: Vec<usize> = (0..rows.len()).filter(|&row| rows[row].wants_logits).collect();
         let as_prefill = self.prefers_prefill && rows.iter().all(|row| row.sequence == rows[0].sequence);
         let (body, fill) = self.schedule_for(rows.len(), if as_prefill { self.limits.prefill_rows } else { 1 });
+        self.follow_pace()?;
+        words[kernels_ir::table::CPU_PACE] = self.pace.bytes_per_second.to_bits();
         if fill.capacity <= self.limits.decode_rows {
             // Body and head are recorded as one, so the head runs even when no row wants it.
             let computed = if wanted.is_empty() { &[0] } else { &wanted[..] };
@@ -227,7 +218,7 @@ impl Engine {
             return Ok(());
         }
         self.write_table(&words, true)?;
-        self.run(Part::Whole(body), [fill; 2])?;
+        self.run(Part::Whole(body), [fill, Fill { rows: wanted.len(), ..fill }])?;
         for wanted in wanted.chunks(self.limits.decode_rows) {
             let (head, fill) = self.schedule_for(wanted.len(), 1);
             table::want(&mut words, wanted);

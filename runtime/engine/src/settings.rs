@@ -22,6 +22,8 @@ pub struct Settings {
     pub hand_off: Option<HandOff>,
     /// The most weights to pin, in bytes. By default, what `POWERINFER_PIN_LIMIT` says, or else no limit.
     pub pin_limit: Option<u64>,
+    /// The bytes of experts that the CPU computes in a second, or 0 for the plan's figure. By default the engine times that.
+    pub cpu_pace: Option<f32>,
     /// Under Vulkan. By default, what `POWERINFER_PINNING` names, or else what suits the drivers.
     pub pinning: Option<Pinning>,
     /// With this the engine counts what fires, and sends profiles of it at intervals and when it is dropped.

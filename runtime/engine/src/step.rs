@@ -27,8 +27,17 @@ pub struct Limits {
     pub slots: usize,
     /// The most rows in a step that mixes sequences.
     pub decode_rows: usize,
-    /// The most rows in a step over consecutive positions of one sequence.
+    /// The rows in a short chunk, which is a step over consecutive positions of one sequence.
     pub prefill_rows: usize,
+    /// The most in a long one, which brings the cold weights over the link only once. Without those, it is the same.
+    pub long_rows: usize,
+}
+
+impl Limits {
+    /// How many of the rows that are left of a prompt its next step should take.
+    pub fn chunk_rows(&self, left: usize) -> usize {
+        artifact::chunk_rows(left, [self.prefill_rows, self.long_rows])
+    }
 }
 
 /// What a loaded model's parts take in memory.

@@ -10,8 +10,8 @@ pub(crate) fn encode(rows: &[Row], pages: &[&[u32]], limits: &Limits) -> Result<
     let follows = |pair: &[Row]| {
         pair[0].sequence == pair[1].sequence && pair[0].position.checked_add(1) == Some(pair[1].position)
     };
-    if rows.is_empty() || rows.len() > limits.prefill_rows {
-        return Err(format!("a step takes 1 to {} rows, not {}", limits.prefill_rows, rows.len()));
+    if rows.is_empty() || rows.len() > limits.long_rows {
+        return Err(format!("a step takes 1 to {} rows, not {}", limits.long_rows, rows.len()));
     }
     if rows.len() > limits.decode_rows && !rows.windows(2).all(follows) {
         return Err(format!("a step of over {} rows takes consecutive positions of one sequence", limits.decode_rows));

@@ -35,8 +35,12 @@ pub(super) fn code_word<'k>(record: Pointer<'k>, quad: Int<'k>) -> Pointer<'k> {
 
 /// The eight quads of a record, in order.
 pub(super) fn codes(record: Pointer<'_>) -> [Int<'_>; 8] {
-    let words = [record.ints::<4>(), (record + 16).ints::<4>()].concat();
-    std::array::from_fn(|quad| words[quad % 4 * 2 + quad / 4])
+    in_order([record.ints(), (record + 16).ints()])
+}
+
+/// The same, from its two loads.
+pub(super) fn in_order(loads: [[Int<'_>; 4]; 2]) -> [Int<'_>; 8] {
+    std::array::from_fn(|quad| loads.as_flattened()[quad % 4 * 2 + quad / 4])
 }
 
 /// The scale of a record, and the sum of its values in each of 1 or 2 groups.

@@ -24,6 +24,8 @@ struct Head<'k, 'a> {
     op: &'a ops::DeltaNet,
     /// Threads that share a column of the state.
     lanes: usize,
+    /// How far apart those are. With 2, adjacent threads read the same keys, which shared memory serves twice as fast.
+    spacing: usize,
     batch: usize,
     /// In shared memory, for each row of the batch: its query, key and value, after the convolution.
     convolved: Pointer<'k>,
@@ -54,7 +56,8 @@ pub(super) fn delta_net(gpu: &Gpu, op: &ops::DeltaNet) -> Kernel {
     let k = gpu.kernel(name, [op.value_heads, if op.one_sequence { 1 } else { op.rows.capacity }, 1], threads);
     let (convolved, factors, results) =
         (k.shared(batch * channels * 4), k.shared(batch * 16), k.shared(batch * op.value_width * 4));
-    let head = Head { k: &k, op, lanes, batch, convolved, factors, results };
+    let spacing = if 2 * lanes <= gpu.subgroup { 2 } else { 1 };
+    let head = Head { k: &k, op, lanes, spacing, batch, convolved, factors, results };
 
     // The workgroup of a sequence's first row takes all its rows.
     let (table, first) = (StepTable::new(&k), k.workgroup(1));
@@ -74,7 +77,8 @@ pub(super) fn delta_net(gpu: &Gpu, op: &ops::DeltaNet) -> Kernel {
         let state = k.param("state", Extent::PerSlot((op.value_heads * head_bytes) as u64));
         let (state, is_fresh) =
             (state + (step.sequence * op.value_heads + k.workgroup(0)) * head_bytes, step.position.equals(0));
-        let quads = (0..op.key_width / 4 / lanes).map(|quad| state + (k.thread() + quad * threads) * 16);
+        let (column, lane) = head.place();
+        let quads = (0..op.key_width / 4 / lanes).map(|quad| state + (column * lanes + lane + quad * threads) * 16);
         let matrix: Vec<_> =
             quads.clone().map(|quad| quad.floats::<4>().map(|old| k.variable(is_fresh.select(0.0, old)))).collect();
         let history = state + matrix_bytes;
@@ -108,6 +112,12 @@ pub(super) fn delta_net(gpu: &Gpu, op: &ops::DeltaNet) -> Kernel {
 impl<'k> Head<'k, '_> {
     fn channels(&self) -> usize {
         2 * self.op.key_width + self.op.value_width
+    }
+
+    /// This thread's column of the state, and its place among those that share it.
+    fn place(&self) -> (Int<'k>, Int<'k>) {
+        let (thread, &Self { lanes, spacing, .. }) = (self.k.thread(), self);
+        (thread / (spacing * lanes) * spacing + thread % spacing, thread / spacing % lanes)
     }
 
     fn projected(&self, row: Int<'k>) -> Pointer<'k> {
@@ -186,8 +196,7 @@ impl<'k> Head<'k, '_> {
 
     fn recur(&self, matrix: &[[Variable<'k>; 4]], row: Int<'k>) {
         let (k, op) = (self.k, self.op);
-        let (column, lane, convolved) =
-            (k.thread() / self.lanes, k.thread() % self.lanes, self.convolved.at(row * self.channels()));
+        let ((column, lane), convolved) = (self.place(), self.convolved.at(row * self.channels()));
         let [query_factor, key_factor, decay, beta] = (self.factors + row * 16).floats();
         let vector = |offset: usize| {
             (0..matrix.len()).map(|quad| convolved.at((lane + quad * self.lanes) * 4 + offset).floats::<4>()).collect()
@@ -197,7 +206,7 @@ impl<'k> Head<'k, '_> {
             let chain = |i: usize| {
                 matrix.iter().zip(vector).fold(k.float(0.0), |sum, (state, x)| state[i].get().mul_add(x[i], sum))
             };
-            across(sum((0..4).map(chain)), 1, self.lanes, |a, b| a + b)
+            across(sum((0..4).map(chain)), self.spacing, self.spacing * self.lanes, |a, b| a + b)
         };
         let key = vector(op.key_width);
         let value = convolved.at(column + 2 * op.key_width).float();

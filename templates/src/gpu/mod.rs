@@ -37,6 +37,8 @@ pub struct Gpu {
     pub shared_bytes: usize,
     /// Whether [`kernels_ir::Statement::Mma`] and [`kernels_ir::Statement::Stage`] are available.
     pub tensor_cores: bool,
+    /// Whether those also take floats.
+    pub float_mma: bool,
 }
 
 impl Gpu {
@@ -84,20 +86,6 @@ impl Gpu {
             let logits = (0..op.block).step_by(32).flat_map(|first| own.at(first).floats::<4>());
             let peak = reduce::across(logits.reduce(Float::max).expect("a block has a span"), 1, 8, Float::max);
             k.when(lane.equals(0), || row_of("peaks", blocks).at(block).set_float(peak));
-        });
-        k.finish()
-    }
-
-    /// Turns the rows of f32 in `from` into the activation `out`.
-    fn quantise(&self, from: &str, rows: ops::Rows, width: usize) -> Kernel {
-        let k = self.per_quad("quantise", rows, width);
-        let (quads, row) = (padded(width) / 4, k.workgroup(1));
-        let quad = k.workgroup(0) * k.shape().threads as usize + k.thread();
-        k.when(row.below(StepTable::new(&k).count(rows)), || {
-            let values =
-                (k.buffer(from, rows.capacity * quads * 16) + (row * quads + quad.min(quads - 1)) * 16).floats();
-            let output = Output::new(&k, ops::Forms { float: false, coded: true }, rows.capacity, width);
-            output.store(row, quad, values, quad.below(quads));
         });
         k.finish()
     }
@@ -150,7 +138,7 @@ impl Backend for Gpu {
     }
 
     fn gated(&self, op: &ops::Gated) -> Vec<Kernel> {
-        products::gated(self, op)
+        vec![products::gated(self, op)]
     }
 
     fn attention(&self, op: &ops::Attention) -> Vec<Kernel> {

@@ -3,7 +3,6 @@
 use kernels_ir::Kernel;
 use kernels_ir::layout::Layout;
 
-use super::epilogue::{Combine, Epilogue};
 use super::parts::{FEW_ROWS, Part, Parts};
 use super::{Gpu, matmul, matvec, mma};
 use crate::ops;
@@ -28,32 +27,15 @@ pub(super) fn product(gpu: &Gpu, op: &ops::Product) -> Vec<Kernel> {
     }
     let (coded, others): (Vec<Part>, _) = all.parts.into_iter().partition(|part| gpu.has_mma_for([part.matrix.layout]));
     let [coded, others] = [coded, others].map(|parts| (!parts.is_empty()).then_some(Parts { op, parts }));
-    let plain = |parts: Parts<'_>| {
-        // A narrow matrix, such as a router, has too few blocks to keep a large card busy.
-        if 2 * matmul::grid(&parts).iter().product::<usize>() < gpu.processors {
-            return matvec::product(gpu, &parts);
-        }
-        matmul::product(gpu, &parts, "out", Epilogue::storing(op.accumulate).combine)
-    };
-    coded.map(|parts| mma::many::product(gpu, &parts)).into_iter().chain(others.map(plain)).collect()
+    let plain =
+        |parts| if matmul::fills(gpu, &parts) { matmul::product(gpu, &parts) } else { matvec::product(gpu, &parts) };
+    coded.map(|parts| matmul::product(gpu, &parts)).into_iter().chain(others.map(plain)).collect()
 }
 
-pub(super) fn gated(gpu: &Gpu, op: &ops::Gated) -> Vec<Kernel> {
+pub(super) fn gated(gpu: &Gpu, op: &ops::Gated) -> Kernel {
     match (op.rows.capacity, gpu.has_mma_for([op.gate, op.up])) {
-        (LEAST_MMA_ROWS..=FEW_ROWS, true) => return vec![mma::few::gated(gpu, op)],
-        (..=FEW_ROWS, _) => return vec![matvec::gated(gpu, op)],
-        (_, true) => return vec![mma::many::gated(gpu, op)],
-        (_, false) => {}
+        (LEAST_MMA_ROWS..=FEW_ROWS, true) => mma::few::gated(gpu, op),
+        (..=FEW_ROWS, _) => matvec::gated(gpu, op),
+        _ => matmul::gated(gpu, op),
     }
-    let hidden = if op.forms.float { "out_float" } else { "work_hidden" };
-    let half = |index, layout, combine| {
-        let matrices = vec![ops::Matrix { layout, rows: op.neurons }];
-        let product = ops::Product { rows: op.rows, cols: op.cols, matrices, accumulate: false, groups: None };
-        matmul::product(gpu, &Parts::new(&product, index), hidden, combine)
-    };
-    let quantise = op.forms.coded.then(|| gpu.quantise(hidden, op.rows, op.neurons));
-    [half(0, op.gate, Combine::Replace), half(1, op.up, Combine::Gate(op.activation))]
-        .into_iter()
-        .chain(quantise)
-        .collect()
 }

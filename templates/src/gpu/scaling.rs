@@ -14,6 +14,18 @@ pub(super) struct Scaling<'k> {
     pub minimum: Option<Float<'k>>,
 }
 
+impl<'k> Scaling<'k> {
+    /// What a weight is whose byte is 0.
+    pub fn bias(&self, coding: Coding) -> Float<'k> {
+        let zero = f32::from(coding.zero());
+        match self.minimum {
+            Some(minimum) if zero == 0.0 => minimum,
+            Some(minimum) => self.scale.mul_add(-zero, minimum),
+            None => self.scale * -zero,
+        }
+    }
+}
+
 /// Groups in a span.
 pub(super) fn groups(coding: Coding) -> usize {
     SPAN / usize::from(coding.group)

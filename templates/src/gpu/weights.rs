@@ -2,18 +2,46 @@
 
 use std::array::from_fn;
 
-use kernels_ir::layout::{Coding, Field, FloatType, LINE_BYTES, Layout, TILE_ROWS};
+use kernels_ir::layout::{Coding, Field, FloatType, LINE_BYTES, Layout, TILE_ROWS, padded};
 use kernels_ir::{Builder, Float, Int, Pointer, Variable};
 
 use super::activation::{codes, scale_and_sums};
 use super::scaling::{Scaling, groups, point_scalings, scalings};
-use crate::codebook;
+use crate::{codebook, ops};
 
 /// Spans in a *chunk* of 256 columns, which is whole blocks in every layout.
 pub(super) const CHUNK_SPANS: usize = 8;
 
 /// The sums of four adjacent rows of a tile, for one row of activations.
 pub(super) type Sums<'k> = [Variable<'k>; 4];
+
+/// A packed matrix.
+#[derive(Clone, Copy)]
+pub(super) struct Weights<'k> {
+    pub matrix: ops::Matrix,
+    pub cols: usize,
+    pub start: Pointer<'k>,
+}
+
+impl<'k> Weights<'k> {
+    /// The matrices of a gated product.
+    pub fn halves(k: &'k Builder, op: &ops::Gated) -> [Self; 2] {
+        [(0, op.gate), (1, op.up)].map(|(index, layout)| Self {
+            matrix: ops::Matrix { layout, rows: op.neurons },
+            cols: op.cols,
+            start: matrix(k, index, layout, op.neurons, op.cols),
+        })
+    }
+
+    pub fn tiles(self) -> usize {
+        padded(self.matrix.rows) / TILE_ROWS
+    }
+
+    /// Tiles past the end repeat the last, and their results are dropped.
+    pub fn tile(self, index: Int<'k>) -> Pointer<'k> {
+        self.start + index.min(self.tiles() - 1) * self.matrix.layout.tile_bytes(self.cols)
+    }
+}
 
 /// One span of some adjacent rows of a tile.
 pub(super) struct Span<'k> {
@@ -47,9 +75,9 @@ impl<'k> Span<'k> {
         (self.block + field.offset + self.index * field.span_bytes() + line * LINE_BYTES + self.first_row * 4).ints()
     }
 
-    /// All eight quads of four rows, as unsigned bytes.
-    fn quads(&self) -> [[Int<'k>; 4]; 8] {
-        let lines = |field: Field| (0..field.bits).map(|line| self.line::<4>(field, self.k.int(line))).collect();
+    /// All eight quads of the rows, as unsigned bytes.
+    fn quads<const ROWS: usize>(&self) -> [[Int<'k>; ROWS]; 8] {
+        let lines = |field: Field| (0..field.bits).map(|line| self.line::<ROWS>(field, self.k.int(line))).collect();
         let fields: Vec<(Field, Vec<_>)> = self.coding.planes().fields().map(|field| (field, lines(field))).collect();
         from_fn(|quad| {
             from_fn(|row| {
@@ -101,32 +129,30 @@ impl<'k> Span<'k> {
         self.coding.codebook().map(|book| codebook::load::<ROWS>(book, self.block, self.index, self.first_row))
     }
 
-    fn unpack(&self) -> ([[Int<'k>; 4]; 8], Vec<[Scaling<'k>; 4]>) {
-        let Some((book, words)) = self.coding.codebook().zip(self.point_words::<4>()) else {
-            let (block, groups) = (self.block_words::<4>(), self.group_words::<4>());
+    /// The rows' quads, and each group's scalings.
+    pub fn unpack<const ROWS: usize>(&self) -> ([[Int<'k>; ROWS]; 8], Vec<[Scaling<'k>; ROWS]>) {
+        let block = self.block_words::<ROWS>();
+        let Some((book, words)) = self.coding.codebook().zip(self.point_words::<ROWS>()) else {
+            let groups = self.group_words::<ROWS>();
             return (self.quads(), scalings(self.coding, &block, &groups, self.factors()));
         };
         let points = codebook::Span::of_rows(book, &words, self.index);
         let rows = points.map(|points| points.quads(self.k));
-        (from_fn(|quad| from_fn(|row| rows[row][quad])), point_scalings(self.coding, &self.block_words::<4>(), &points))
+        (from_fn(|quad| from_fn(|row| rows[row][quad])), point_scalings(self.coding, &block, &points))
     }
 
     /// Adds the products of four rows with each of the activations' `records`.
     pub fn multiply(&self, records: impl Iterator<Item = Pointer<'k>>, sums: &[Sums<'k>]) {
-        let ((quads, scalings), zero) = (self.unpack(), f32::from(self.coding.zero()));
+        let (quads, scalings) = self.unpack::<4>();
         let group_quads = 8 / scalings.len();
         for (record, sums) in records.zip(sums) {
             let (x, (x_scale, x_sums)) = (codes(record), scale_and_sums(record, scalings.len()));
             for (group, scalings) in scalings.iter().enumerate() {
-                for (row, (&Scaling { scale, minimum }, sum)) in scalings.iter().zip(sums).enumerate() {
+                for (row, (scaling, sum)) in scalings.iter().zip(sums).enumerate() {
                     let range = group * group_quads..(group + 1) * group_quads;
                     let dot = range.fold(dot_start(self.k), |dot, quad| dot.add_dot4(quads[quad][row], x[quad]));
-                    let bias = match minimum {
-                        Some(minimum) if zero == 0.0 => minimum,
-                        Some(minimum) => scale.mul_add(-zero, minimum),
-                        None => scale * -zero,
-                    };
-                    sum.set(scaled(dot, x_scale).mul_add(scale, bias.mul_add(x_sums[group], sum.get())));
+                    let biased = scaling.bias(self.coding).mul_add(x_sums[group], sum.get());
+                    sum.set(scaled(dot, x_scale).mul_add(scaling.scale, biased));
                 }
             }
         }
@@ -151,7 +177,7 @@ pub(super) fn decode(coding: Coding, codes: Int<'_>) -> Int<'_> {
 
 /// Floats near this one are a whole number apart. A dot product that starts from its bits is therefore already a float,
 /// which spares a conversion that runs at a quarter of the rate of a multiplication.
-const DOT_ORIGIN: f32 = 12_582_912.0;
+pub(super) const DOT_ORIGIN: f32 = 12_582_912.0;
 
 /// What integer dot products start from.
 pub(super) fn dot_start(k: &Builder) -> Int<'_> {
@@ -162,6 +188,22 @@ pub(super) fn dot_start(k: &Builder) -> Int<'_> {
 /// are. Its product with the origin is then exact.
 pub(super) fn scaled<'k>(dot: Int<'k>, scale: Float<'k>) -> Float<'k> {
     dot.bits_to_float().mul_add(scale, scale * -DOT_ORIGIN)
+}
+
+/// The sum of two groups' dot products times their scales, if it is close enough in two steps and not four. The first step
+/// then rounds by about one of a product's units, which is lost among the activations' own rounding where codes are large.
+pub(super) fn scaled_pair<'k>(coding: Coding, dots: &[Int<'k>], scales: &[Float<'k>]) -> Option<Float<'k>> {
+    let (&[first, second], &[a, b]) = (dots, scales) else { return None };
+    let origin = (a + b) * -DOT_ORIGIN;
+    (coding.largest() >= 24).then(|| second.bits_to_float().mul_add(b, first.bits_to_float().mul_add(a, origin)))
+}
+
+/// The two 16-bit floats of a word.
+pub(super) fn widened(float: FloatType, word: Int<'_>) -> [Float<'_>; 2] {
+    match float {
+        FloatType::F16 => [word, word >> 16].map(Int::half_to_float),
+        _ => [word << 16, word & 0xffff_0000].map(Int::bits_to_float),
+    }
 }
 
 /// Adds the products of four rows and four columns of float weights with each of the activations at `inputs`.
@@ -178,12 +220,8 @@ pub(super) fn multiply_floats<'k>(
         if float == FloatType::F32 {
             return at.floats();
         }
-        let words = at.ints::<2>();
-        from_fn(|row| match (float, row % 2) {
-            (FloatType::F16, half) => (words[row / 2] >> (16 * half)).half_to_float(),
-            (_, 0) => (words[row / 2] << 16).bits_to_float(),
-            _ => (words[row / 2] & 0xffff_0000).bits_to_float(),
-        })
+        let pairs = at.ints::<2>().map(|word| widened(float, word));
+        from_fn(|row| pairs[row / 2][row % 2])
     });
     for (input, sums) in inputs.zip(sums) {
         let x = input.floats::<4>();

@@ -5,7 +5,7 @@ use kernels_ir::{Address, Kernel, Statement, Type, Value};
 use super::{Writer, type_name};
 
 /// The first with `cp.async`, and with the shapes that the IR has.
-const AMPERE: u32 = 80;
+pub(super) const AMPERE: u32 = 80;
 
 fn stages(statements: &[Statement]) -> bool {
     statements.iter().any(|statement| match statement {
@@ -49,8 +49,11 @@ impl Writer<'_> {
 
     /// One `mma`, whose shape follows from its operands. Gives the names of the new sums.
     fn instruction(&mut self, ty: Type, a: &[Value], b: &[Value], sums: &[String]) -> Vec<String> {
-        let (types, word_depth, sum) =
-            if ty == Type::Float { ("f32.f16.f16.f32", 8, "f") } else { ("s32.s8.s8.s32", 16, "r") };
+        let (types, word_depth, sum) = match (ty, self.kernel.type_of(a[0])) {
+            (_, Type::Float) => ("f32.tf32.tf32.f32", 4, "f"),
+            (Type::Float, _) => ("f32.f16.f16.f32", 8, "f"),
+            _ => ("s32.s8.s8.s32", 16, "r"),
+        };
         let mut numbers = (0..).map(|number| format!("${number}"));
         let lists = [sums.len(), a.len(), b.len(), sums.len()]
             .map(|count| format!("{{{}}}", numbers.by_ref().take(count).collect::<Vec<_>>().join(",")));
@@ -58,7 +61,8 @@ impl Writer<'_> {
         let constraints =
             format!("={sum},").repeat(sums.len()) + &"r,".repeat(a.len() + b.len()) + &vec![sum; sums.len()].join(",");
         let starts: Vec<String> = sums.iter().map(|sum| format!("{} {sum}", type_name(ty))).collect();
-        let arguments = format!("{}, {}", self.typed_list(&[a, b].concat()), starts.join(", "));
+        let word = |&value: &Value| format!("i32 {}", self.temporary(format!("bitcast {} to i32", self.typed(value))));
+        let arguments = [Vec::from_iter(a.iter().chain(b).map(word)), starts].concat().join(", ");
         let all = format!("{{{}}}", vec![type_name(ty); sums.len()].join(", "));
         let call = self.temporary(format!(
             r#"call {all} asm "mma.sync.aligned.m{rows}n8k{depth}.row.col.{types} {lists};", "{constraints}"({arguments}) #1"#

@@ -93,6 +93,10 @@ impl Writer<'_> {
             }
             Expr::Binary(op, a, b) => binary(op, a, b),
             Expr::MulAdd(a, b, c) => format!("fma({a}, {b}, {c})"),
+            Expr::MulAddHalves(a, b, c) => {
+                format!("pack2x16float(fma(unpack2x16float({a}), unpack2x16float({b}), unpack2x16float({c})))")
+            }
+            Expr::PackHalves(low, high) => format!("pack2x16float(vec2({low}, {high}))"),
             Expr::Select(condition, a, b) => format!("select({b}, {a}, {condition})"),
             Expr::Dot4(unsigned, signed, sum) => format!("{} + {sum}", dot(self.dot, unsigned, signed)),
             Expr::Lookup(table, codes) => {

@@ -205,6 +205,7 @@ impl Lowering<'_, '_> {
             }),
             Expr::Lookup(table, _) => Emitter::new(&self.b).look_up_word(table, operands[0]),
             Expr::ShuffleXor(..) => operands[0],
+            Expr::MulAddHalves(..) | Expr::PackHalves(..) => unreachable!("the verifier allows them only in subgroups"),
         })
     }
 }

@@ -24,6 +24,10 @@ use crate::{ExpertTraffic, Footprint, Limits, StepError, Stepper};
 /// A chunk of prefill takes as long as many decode steps, so replies under way get several turns between two chunks.
 const DECODES_PER_CHUNK: usize = 4;
 
+/// How long a chunk of one prompt may hold the other sequences up. It keeps a quarter of a short chunk even so, since each
+/// reads all the weights.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
 /// What a row is taken to need before any has been timed.
 const FIRST_ROW_TIME: Duration = Duration::from_millis(500);
 
@@ -52,6 +56,8 @@ pub(super) struct Batch {
     speculation: Speculation,
     /// In the last step.
     row_time: Duration,
+    /// In the last chunk of a prompt.
+    prefill_row_time: Option<Duration>,
 }
 
 impl Batch {
@@ -85,6 +91,7 @@ impl Batch {
             times_guesses: options.times_guesses,
             speculation: Speculation::default(),
             row_time: FIRST_ROW_TIME,
+            prefill_row_time: None,
         }
     }
 
@@ -219,7 +226,12 @@ impl Batch {
         self.pool.park_ahead(&mut *self.stepper)?;
         if !is_decode {
             self.payoff.restart();
-            return self.step(&mut shares).map(|_| None);
+            let (took, rows) = (self.step(&mut shares)?, shares[0].count);
+            // A few rows take nearly as long as many, and would say little of the pace.
+            if self.times_guesses && rows >= self.limits.prefill_rows / 8 {
+                self.prefill_row_time = Some(took / rows as u32);
+            }
+            return Ok(None);
         }
         let mut left = &mut shares[..];
         while !left.is_empty() {
@@ -240,18 +252,25 @@ impl Batch {
 
     /// How long the next [`Self::run`] would take at most, at the pace of the last step.
     pub fn expected_time(&self) -> Duration {
-        let rows = |sequence: &Sequence| sequence.pending().max(self.limits.decode_rows).min(self.limits.prefill_rows);
+        let rows = |sequence: &Sequence| sequence.pending().max(self.limits.decode_rows).min(self.limits.long_rows);
         let new = self.running.iter().filter(|sequence| !sequence.is_recalled);
         let recalling = new.filter_map(|sequence| Some(self.archive.as_ref()?.expected_time(sequence.pending())));
         self.row_time * self.running.iter().map(rows).sum::<usize>() as u32 + recalling.sum()
     }
 
-    /// A chunk that reaches neither a mark nor the prompt's end ends with a page, so that others can share all of it.
+    /// A chunk that reaches neither a mark nor the prompt's end ends with a page, so that others can share all of it. While
+    /// other sequences run, it is no longer than they can wait.
     fn chunk_rows(&self, sequence: &Sequence) -> usize {
-        let most = self.limits.prefill_rows;
-        let excess = (sequence.lease.stored + most) % self.limits.page_tokens;
         let to_marks = sequence.marks.iter().map(|mark| mark.saturating_sub(sequence.lease.stored));
         let left = to_marks.filter(|&rows| rows > 0).fold(sequence.pending(), usize::min);
+        let Limits { prefill_rows, long_rows, page_tokens, .. } = self.limits;
+        let bearable = match self.prefill_row_time {
+            _ if self.running.len() == 1 => long_rows,
+            Some(each) => (LONGEST_PAUSE.div_duration_f64(each) as usize).max(prefill_rows.div_ceil(4)),
+            None => prefill_rows,
+        };
+        let most = self.limits.chunk_rows(left.min(bearable));
+        let excess = (sequence.lease.stored + most) % page_tokens;
         if left <= most { left } else { most - if excess < most { excess } else { 0 } }
     }
 

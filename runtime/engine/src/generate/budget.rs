@@ -55,6 +55,7 @@ mod tests {
             slots: 4,
             decode_rows: 8,
             prefill_rows: 64,
+            long_rows: 64,
         };
         let divide = |given: Option<u64>, available_mib: u64, state_mib: usize, is_cache_on_host| {
             let footprint =

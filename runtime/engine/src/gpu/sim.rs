@@ -103,7 +103,7 @@ impl Gpus for Simulator {
                 let copies = super::gathered(loaded.locate(list), from, to, item_bytes, read)?;
                 copies.into_iter().try_for_each(|(from, to)| self.copy(loaded, from, to, item_bytes as usize))
             }
-            Action::Signal(_) | Action::Wait(_) => Ok(()),
+            Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => Ok(()),
         }
     }
 

@@ -18,8 +18,16 @@ const FAULT: u32 = 28;
 const PANIC: u32 = 29;
 /// After this prompt the model mostly repeats itself, so that guesses are worth checking.
 const REFRAIN: [u32; 3] = [25, 0, 25];
-const LIMITS: Limits =
-    Limits { vocabulary: 32, context: 128, pages: 64, page_tokens: 4, slots: 0, decode_rows: 3, prefill_rows: 10 };
+const LIMITS: Limits = Limits {
+    vocabulary: 32,
+    context: 128,
+    pages: 64,
+    page_tokens: 4,
+    slots: 0,
+    decode_rows: 3,
+    prefill_rows: 10,
+    long_rows: 10,
+};
 
 const RECURRENT: Limits = Limits { slots: 3, ..LIMITS };
 const STATE_BYTES: usize = 64;
@@ -91,9 +99,9 @@ impl Stepper for Model {
         self.probe.entered.fetch_add(1, Ordering::SeqCst);
         drop(self.probe.gate.lock());
         self.probe.steps.lock().unwrap().push(rows.to_vec());
-        let Limits { page_tokens, decode_rows, prefill_rows, .. } = self.limits;
+        let Limits { page_tokens, decode_rows, long_rows, .. } = self.limits;
         let is_mixed = rows.iter().any(|row| row.sequence != rows[0].sequence);
-        assert!(rows.len() <= if is_mixed { decode_rows } else { prefill_rows });
+        assert!(rows.len() <= if is_mixed { decode_rows } else { long_rows });
         let slot =
             |row: &Row, at: usize| pages[row.sequence][at / page_tokens] as usize * page_tokens + at % page_tokens;
         let mut states = Vec::new();
@@ -249,7 +257,7 @@ fn each_request_gets_what_it_would_alone_however_small_the_cache() {
     let shapes = [(64, 4, 10), (17, 4, 10), (5, 16, 7), (70, 1, 32)];
     let memories = [(0, 0), (0, 200), (0, 9000), (1, 9000), (3, 0), (3, 300), (4, 9000)];
     for ((pages, page_tokens, prefill_rows), (slots, bytes)) in shapes.iter().flat_map(|&a| memories.map(|b| (a, b))) {
-        let limits = Limits { pages, page_tokens, prefill_rows, slots, ..LIMITS };
+        let limits = Limits { pages, page_tokens, prefill_rows, long_rows: 2 * prefill_rows, slots, ..LIMITS };
         let (generator, probe) = start(limits, Options { parallel: 5, ..with_host_cache(bytes) });
         for round in 0..60 {
             probe.saves_beside.store(round >= 30, Ordering::SeqCst);
@@ -434,7 +442,7 @@ fn a_long_prompt_leaves_checkpoints_on_its_way_and_where_others_part_from_it() {
 
 #[test]
 fn a_system_prompt_or_a_long_document_is_reused_from_the_second_prompt_on() {
-    let limits = Limits { prefill_rows: 512, context: 512, pages: 256, ..RECURRENT };
+    let limits = Limits { prefill_rows: 512, long_rows: 512, context: 512, pages: 256, ..RECURRENT };
     let (generator, _) = start(limits, Options::default());
     let ask = |start: &[u32], question: u32| cached(&generator, &[start, &[question; 30], &[END, 20, 21]].concat(), 1);
     let system = [&alone(&[1], 40)[..], &[END]].concat();
@@ -445,7 +453,7 @@ fn a_system_prompt_or_a_long_document_is_reused_from_the_second_prompt_on() {
 
 #[test]
 fn any_other_shared_start_is_reused_from_the_third_prompt_on_however_short_the_rest() {
-    let (generator, _) = start(Limits { prefill_rows: 64, ..RECURRENT }, Options::default());
+    let (generator, _) = start(Limits { prefill_rows: 64, long_rows: 64, ..RECURRENT }, Options::default());
     let ask = |question: u32| cached(&generator, &[&alone(&[1], 40)[..], &[question; 3], &[END, 20, 21]].concat(), 1);
     assert_eq!([ask(2), ask(3), ask(4)], [0, 0, 40]);
 }
@@ -453,7 +461,7 @@ fn any_other_shared_start_is_reused_from_the_third_prompt_on_however_short_the_r
 #[test]
 fn a_checkpoint_that_spares_much_outlasts_newer_ones_but_not_for_ever() {
     for (others, reused) in [(4, 97), (10, 0)] {
-        let limits = Limits { prefill_rows: 128, ..RECURRENT };
+        let limits = Limits { prefill_rows: 128, long_rows: 128, ..RECURRENT };
         let (generator, _) = start(limits, with_host_cache(6 * STATE_BYTES as u64));
         cached(&generator, &[0; 100], 1);
         (1..=others).for_each(|token| assert_eq!(cached(&generator, &[token; 12], 1), 0));
@@ -569,4 +577,16 @@ fn a_fault_or_a_panic_fails_every_request_and_the_next_one_reloads() {
 fn a_failed_load_is_reported_as_it_was_worded() {
     let started = Generator::start(|| Err("no such file".into()), tokenizer(), Options::default());
     assert_eq!(started.err().unwrap().to_string(), "no such file");
+}
+
+#[test]
+fn a_prompt_takes_long_chunks_only_while_it_is_long_and_alone() {
+    let (generator, probe) = start(Limits { prefill_rows: 8, long_rows: 32, ..LIMITS }, Options::default());
+    let lengths = || Vec::from_iter(probe.steps.lock().unwrap().drain(..).map(|rows| rows.len()));
+    cached(&generator, &[1; 76], 1);
+    assert_eq!(lengths(), [32, 32, 8, 4]);
+    cached(&generator, &[2; 14], 1);
+    assert_eq!(lengths(), [14]);
+    run_together(&generator, &[(vec![3], 100), (vec![4; 76], 1)]);
+    assert_eq!(lengths().into_iter().max(), Some(8));
 }

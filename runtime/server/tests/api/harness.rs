@@ -76,6 +76,7 @@ impl Stepper for Model {
             slots: 0,
             decode_rows: 4,
             prefill_rows: 64,
+            long_rows: 64,
         }
     }
 

@@ -1,20 +1,38 @@
 //! Scores and mixes the context a stretch at a time, with a running softmax, so that memory does not grow with it.
+//!
+//! A thread loads and widens its own keys and values, and the queries and weights are broadcast from shared memory. In
+//! prefill the threads form teams that divide the queries, so that each broadcast serves up to four positions or channels.
 
 use kernels_ir::table::PAGE_TOKENS;
 use kernels_ir::{Builder, Float, Int, Kernel, Pointer, Variable};
 
 use super::{Gpu, HIDDEN, Plan, STRETCH};
 use crate::cache::KEY_GROUP;
-use crate::gpu::reduce::{subgroup_max, subgroup_sum, sum};
+use crate::gpu::reduce::{across, sum};
 use crate::ops::CacheType;
 use crate::step::{StepRow, StepTable};
 
+const THREADS: usize = STRETCH;
+/// In prefill.
+const TEAMS: usize = 4;
+
+/// How many queries a workgroup can take in prefill. Three workgroups then share a GTX 10 card's processor.
+pub(super) fn most_queries(gpu: &Gpu, channels: usize) -> usize {
+    let fitting = (31 << 10) / (4 * (channels + STRETCH));
+    // A device with narrower subgroups has fewer registers for each thread.
+    fitting.min(gpu.subgroup.min(32)) / TEAMS * TEAMS
+}
+
 /// A workgroup's queries: some heads of some rows, all of which read the same keys.
+#[derive(Clone, Copy)]
 struct Queries<'k, 'a> {
     k: &'k Builder,
     plan: &'a Plan<'a>,
+    /// A multiple of the teams. Those past the step's rows repeat its last, and their results are dropped.
     count: usize,
+    teams: usize,
     kv_head: Int<'k>,
+    first: StepRow<'k>,
     /// The last of the rows. It sees the most.
     last: StepRow<'k>,
     /// Where the first page that any of them sees starts.
@@ -29,27 +47,42 @@ struct Queries<'k, 'a> {
     value_scales: Option<Pointer<'k>>,
 }
 
-/// The softmax of one query, kept by the subgroup that owns it.
+/// A thread's share of some positions or channels, which are its *items*, and of the queries.
+struct Share<'k> {
+    items: Vec<Int<'k>>,
+    first_query: Int<'k>,
+    /// For each of its queries, and each item.
+    sums: Vec<Vec<Variable<'k>>>,
+}
+
+/// The softmax of one query, kept by some adjacent threads.
 struct Softmax<'k> {
+    lanes: usize,
     query: Int<'k>,
     largest: Variable<'k>,
+    /// Of this thread's weights alone.
     total: Variable<'k>,
 }
 
+/// One load of the cache, and what its numbers are multiplied by.
+type Load<'k> = ([Int<'k>; 4], Option<Float<'k>>);
+
 pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
-    let op = plan.op;
-    let grid = [op.rows.capacity.div_ceil(plan.rows), op.heads / plan.heads, plan.parts];
-    let k = gpu.kernel(plan.name("attend"), grid, STRETCH);
-    let (table, part) = (StepTable::new(&k), k.workgroup(2));
-    let (row_count, first_row, first_head) =
-        (table.count(op.rows), k.workgroup(0) * plan.rows, k.workgroup(1) * plan.heads);
-    let (count, last) = (plan.rows * plan.heads, table.row((first_row + (plan.rows - 1)).min(row_count - 1)));
-    let base = op.first_read(&k, table.row(first_row.min(row_count - 1)).position);
+    let (op, row_blocks) = (plan.op, plan.op.rows.capacity.div_ceil(plan.rows));
+    let k = gpu.kernel(plan.name("attend"), [row_blocks, op.heads / plan.heads, plan.parts], THREADS);
+    let (table, part, teams) = (StepTable::new(&k), k.workgroup(2), if op.one_sequence { TEAMS } else { 1 });
+    // The last rows of a prefill see the most, so they start first.
+    let (first_row, first_head) = ((k.int(row_blocks - 1) - k.workgroup(0)) * plan.rows, k.workgroup(1) * plan.heads);
+    let (row_count, count) = (table.count(op.rows), (plan.rows * plan.heads).next_multiple_of(teams));
+    let [first, last] = [0, plan.rows - 1].map(|row| table.row((first_row + row).min(row_count - 1)));
+    let base = op.first_read(&k, first.position);
     let queries = Queries {
         k: &k,
         plan,
         count,
+        teams,
         kv_head: first_head / (op.heads / op.kv_heads),
+        first,
         last,
         base,
         vectors: k.shared(count * plan.channels * 4),
@@ -79,159 +112,165 @@ impl<'k> Queries<'k, '_> {
 
     fn attend_part(&self, first_row: Int<'k>, first_head: Int<'k>, part: Int<'k>) {
         let Self { k, plan, count, last, .. } = *self;
-        let (op, table, subgroup) = (plan.op, StepTable::new(k), k.shape().subgroup as usize);
-        // Rows past the step's count repeat its last row, and their results are dropped.
-        let row_count = table.count(op.rows);
-        let row_of = |query| (first_row + query / plan.heads).min(row_count - 1);
+        let (op, row_count) = (plan.op, StepTable::new(k).count(plan.op.rows));
         let load = |first: usize| {
             let item = (k.thread() + first).min(count * plan.channels - 1);
             let (query, channel) = (item / plan.channels, item % plan.channels);
+            let row = (first_row + query / plan.heads).min(row_count - 1);
             let at = (first_head + query % plan.heads) * op.head_width + channel.min(op.head_width - 1);
-            (k.thread() + first, channel.below(op.head_width).select(plan.qkv(k, row_of(query)).at(at).float(), 0.0))
+            (k.thread() + first, channel.below(op.head_width).select(plan.qkv(k, row).at(at).float(), 0.0))
         };
-        for (item, value) in (0..count * plan.channels).step_by(STRETCH).map(load).collect::<Vec<_>>() {
+        for (item, value) in (0..count * plan.channels).step_by(THREADS).map(load).collect::<Vec<_>>() {
             k.when(item.below(count * plan.channels), || self.vectors.at(item).set_float(value));
         }
-        let positions: Vec<_> = (0..plan.rows).map(|row| table.row(row_of(k.int(row * plan.heads))).position).collect();
-        let softmaxes: Vec<_> = (0..count)
-            .step_by(STRETCH / subgroup)
-            .map(|first| Softmax {
-                query: k.thread() / subgroup + first,
-                largest: k.variable(HIDDEN),
-                total: k.variable(0.0),
-            })
-            .collect();
-        let mixes: Vec<(Int<'_>, Vec<_>)> = (0..plan.channels)
-            .step_by(STRETCH)
-            .map(|first| (k.thread() + first, (0..count).map(|_| k.variable(0.0)).collect()))
-            .collect();
+        let lanes = (THREADS / count.next_power_of_two()).min(k.shape().subgroup as usize).min(STRETCH / 4);
+        let softmax = Softmax { lanes, query: k.thread() / lanes, largest: k.variable(HIDDEN), total: k.variable(0.0) };
+        let mixes = self.share(plan.channels, 1 << (4 * THREADS / plan.channels).clamp(1, self.teams).ilog2());
 
         k.repeat(self.base + part * STRETCH, last.position + 1, plan.parts * STRETCH, |start| {
             k.barrier();
-            self.score(start, &positions);
+            self.score(start);
             k.barrier();
-            softmaxes.iter().for_each(|softmax| k.when(softmax.query.below(count), || self.weigh(softmax)));
+            self.weigh(start, &softmax);
             k.barrier();
-            for (channel, mix) in &mixes {
-                k.when(channel.below(plan.channels), || self.mix(start, *channel, mix));
-            }
+            self.mix(start, &mixes);
         });
 
         let partial = |query| plan.partial(k, first_row + query / plan.heads, first_head + query % plan.heads, part);
         let present = (row_count - first_row).min(plan.rows) * plan.heads;
-        for Softmax { query, largest, total } in softmaxes {
-            let writes = query.below(present).and((k.thread() % subgroup).equals(0));
-            k.when(writes, || partial(query).set_floats([largest.get(), total.get()]));
-        }
-        for (channel, mix) in mixes {
-            for (query, mix) in mix.into_iter().enumerate() {
-                let query = k.int(query);
+        let total = across(softmax.total.get(), 1, lanes, |a, b| a + b);
+        k.when(softmax.query.below(present).and((k.thread() % lanes).equals(0)), || {
+            partial(softmax.query).set_floats([softmax.largest.get(), total])
+        });
+        for (next, sums) in mixes.sums.iter().enumerate() {
+            for (&channel, sum) in mixes.items.iter().zip(sums) {
+                let query = mixes.first_query + next;
                 k.when(query.below(present).and(channel.below(plan.channels)), || {
-                    partial(query).at(channel + 4).set_float(mix.get())
+                    partial(query).at(channel + 4).set_float(sum.get())
                 });
             }
         }
     }
 
-    /// How many of the cache's numbers a thread loads at once. Decoding waits on their latency, while prefill is short of
-    /// registers, as is a device with narrow subgroups.
-    fn in_flight(&self) -> usize {
-        if self.plan.op.one_sequence || self.k.shape().subgroup < 32 { 32 } else { 128 }
+    /// Each team takes all of so many items, for its own queries.
+    fn share(&self, items: usize, teams: usize) -> Share<'k> {
+        let (k, lanes, queries) = (self.k, THREADS / teams, self.count / teams);
+        let (lane, team) = if teams == 1 { (k.thread(), k.int(0)) } else { (k.thread() % lanes, k.thread() / lanes) };
+        let items: Vec<_> = (0..items).step_by(lanes).map(|first| lane + first).collect();
+        let sums = (0..queries).map(|_| items.iter().map(|_| k.variable(0.0)).collect()).collect();
+        Share { items, first_query: team * queries, sums }
     }
 
-    /// Adds, for each query, the dot product of one load with as many of its floats in shared memory, times any `scale`.
-    fn add_dots(
-        &self,
-        words: [Int<'k>; 4],
-        scale: Option<Float<'k>>,
-        floats: Pointer<'k>,
-        stride: usize,
-        sums: &[Variable<'k>],
-    ) {
-        let widen = |i: usize| match self.plan.op.cache {
-            CacheType::F16 => (words[i / 2] >> (i % 2 * 16)).half_to_float(),
-            CacheType::Q8 => words[i / 4].signed_byte(i % 4).to_float(),
+    /// How many loads a thread has on their way for each of its items, out of `all`. Decoding waits on their latency, while
+    /// prefill is short of registers, as is a device with narrow subgroups.
+    fn in_flight(&self, share: &Share<'k>, all: usize) -> usize {
+        let numbers = if self.plan.op.one_sequence || self.k.shape().subgroup < 32 { 64 } else { 128 };
+        let most = numbers / self.plan.per_load / share.items.len();
+        (1..=most).rfind(|loads| all.is_multiple_of(*loads)).unwrap_or(1)
+    }
+
+    /// Adds the dot products of one load for each item with as many floats of each query, which lie `stride` apart.
+    fn add_dots(&self, share: &Share<'k>, loads: &[Load<'k>], floats: Pointer<'k>, stride: usize) {
+        let widen = |&(words, scale): &Load<'k>, i: usize| {
+            let number = match self.plan.op.cache {
+                CacheType::F16 => (words[i / 2] >> (i % 2 * 16)).half_to_float(),
+                CacheType::Q8 => words[i / 4].signed_byte(i % 4).to_float(),
+            };
+            scale.map_or(number, |scale| number * scale)
         };
-        let values: Vec<_> = (0..self.plan.per_load).map(widen).collect();
-        for (query, sum) in sums.iter().enumerate() {
-            let others: Vec<_> =
-                (0..values.len()).step_by(4).flat_map(|i| floats.at(query * stride + i).floats::<4>()).collect();
-            let dot = |start| values.iter().zip(others).fold(start, |sum, (value, other)| value.mul_add(other, sum));
-            match scale {
-                Some(scale) => sum.add_product(dot(self.k.float(0.0)), scale),
-                None => sum.set(dot(sum.get())),
+        for first in (0..self.plan.per_load).step_by(4) {
+            for (next, sums) in share.sums.iter().enumerate() {
+                let others = floats.at((share.first_query + next) * stride + first).floats::<4>();
+                for (load, sum) in loads.iter().zip(sums) {
+                    sum.set((0..4).fold(sum.get(), |sum, i| widen(load, first + i).mul_add(others[i], sum)));
+                }
             }
         }
     }
 
-    /// Each thread scores one position for every query.
-    fn score(&self, start: Int<'k>, row_positions: &[Int<'k>]) {
-        let (k, plan) = (self.k, self.plan);
-        let position = start + k.thread();
-        let page = plan.op.page_of(self.last, position.min(self.last.position));
-        let keys = plan.keys(k, page, self.kv_head) + k.thread() % PAGE_TOKENS * 16;
-        let scores: Vec<_> = (0..self.count).map(|_| k.variable(0.0)).collect();
-        let key_scales = self.value_scales.map(|shared| {
-            let slot = k.thread() % PAGE_TOKENS;
-            shared.at(k.thread()).set_float(plan.value_scale(k, page, self.kv_head, slot).float());
-            plan.key_scales(k, page, self.kv_head, slot)
-        });
-        let loads = plan.channels / plan.per_load;
-        let unroll = (1..=self.in_flight() / plan.per_load).rfind(|unroll| loads.is_multiple_of(*unroll)).unwrap_or(1);
-        k.repeat(0, loads, unroll, |first| {
-            let load = |next: usize| {
-                let group = || (first + next) / (KEY_GROUP / plan.per_load);
-                let scale = key_scales.map(|scales| scales.at(group() * PAGE_TOKENS).float());
-                ((keys + (first + next) * (PAGE_TOKENS * 16)).ints(), scale)
+    fn score(&self, start: Int<'k>) {
+        let (k, plan, share) = (self.k, self.plan, self.share(STRETCH, self.teams));
+        let page = |item: Int<'k>| plan.op.page_of(self.last, (start + item).min(self.last.position));
+        let (pages, slot) = (Vec::from_iter(share.items.iter().copied().map(page)), k.thread() % PAGE_TOKENS);
+        if let Some(shared) = self.value_scales {
+            shared.at(k.thread()).set_float(plan.value_scale(k, page(k.thread()), self.kv_head, slot).float());
+        }
+        let all = plan.channels / plan.per_load;
+        let unroll = self.in_flight(&share, all);
+        k.repeat(0, all, unroll, |first| {
+            let load = |page: Int<'k>, index: Int<'k>| {
+                let group = index / (KEY_GROUP / plan.per_load);
+                let scale = |_| plan.key_scales(k, page, self.kv_head, slot).at(group * PAGE_TOKENS).float();
+                let words = (plan.keys(k, page, self.kv_head) + slot * 16 + index * (PAGE_TOKENS * 16)).ints();
+                (words, self.value_scales.map(scale))
             };
-            for (next, (words, scale)) in (0..unroll).map(load).collect::<Vec<_>>().into_iter().enumerate() {
-                self.add_dots(words, scale, self.vectors.at((first + next) * plan.per_load), plan.channels, &scores);
+            let loads = |next: usize| Vec::from_iter(pages.iter().map(|&page| load(page, first + next)));
+            for (next, loads) in Vec::from_iter((0..unroll).map(loads)).iter().enumerate() {
+                self.add_dots(&share, loads, self.vectors.at((first + next) * plan.per_load), plan.channels);
             }
         });
-        for (query, score) in scores.into_iter().enumerate() {
-            let seen = plan.op.sees(row_positions[query / plan.heads], position);
-            self.scores.at(k.thread() + query * STRETCH).set_float(seen.select(score.get(), HIDDEN));
+        for (next, sums) in share.sums.iter().enumerate() {
+            for (&item, sum) in share.items.iter().zip(sums) {
+                self.scores.at((share.first_query + next) * STRETCH + item).set_float(sum.get());
+            }
         }
     }
 
-    /// A subgroup turns one query's scores into weights, which take in the values' scales.
-    fn weigh(&self, softmax: &Softmax<'k>) {
-        let (k, subgroup) = (self.k, self.k.shape().subgroup as usize);
-        let own = self.scores.at(softmax.query * STRETCH + k.thread() % subgroup);
-        let scores: Vec<_> =
-            (0..STRETCH).step_by(subgroup).map(|first| (own.at(first), own.at(first).float())).collect();
-        let before = softmax.largest.get();
-        let largest = subgroup_max(k, scores.iter().fold(before, |largest, (_, score)| largest.max(*score)));
-        let weights = scores.into_iter().zip((0..).step_by(subgroup)).map(|((place, score), first)| {
-            let weight = (score - largest).exp();
-            let scale = self.value_scales.map(|scales| scales.at(k.thread() % subgroup + first).float());
-            place.set_float(scale.map_or(weight, |scale| weight * scale));
-            weight
+    /// Turns the scores into weights, which take in the values' scales.
+    fn weigh(&self, start: Int<'k>, &Softmax { lanes, query, largest, total }: &Softmax<'k>) {
+        let (k, op, exists) = (self.k, self.plan.op, query.below(self.count));
+        let firsts = || (0..STRETCH).step_by(4 * lanes).map(|first| k.thread() % lanes * 4 + first);
+        let (own, before) = (self.scores.at(query * STRETCH), largest.get());
+        k.when(exists.and(op.hides_some(k, [self.first, self.last], start, STRETCH)), || {
+            let position = (self.first.position + query / self.plan.heads).min(self.last.position);
+            for first in firsts() {
+                let scores = own.at(first).floats::<4>();
+                let seen = |i: usize| op.sees(position, start + first + i).select(scores[i], HIDDEN);
+                own.at(first).set_floats::<4>(std::array::from_fn(seen));
+            }
         });
-        let (added, correction) = (subgroup_sum(k, sum(weights)), (before - largest).exp());
-        softmax.largest.set(largest);
-        softmax.total.set(softmax.total.get().mul_add(correction, added));
-        k.when((k.thread() % subgroup).equals(0), || self.corrections.at(softmax.query).set_float(correction));
+        k.when(exists, || largest.set(firsts().flat_map(|first| own.at(first).floats::<4>()).fold(before, Float::max)));
+        let new = across(largest.get(), 1, lanes, Float::max);
+        largest.set(new);
+        k.when(exists, || {
+            let weights = firsts().flat_map(|first| {
+                let weights = own.at(first).floats::<4>().map(|score| (score - new).exp());
+                let scales = self.value_scales.map(|scales| scales.at(first).floats::<4>());
+                own.at(first).set_floats(scales.map_or(weights, |scales| [0, 1, 2, 3].map(|i| weights[i] * scales[i])));
+                weights
+            });
+            let correction = (before - new).exp();
+            total.set(total.get().mul_add(correction, sum(weights)));
+            k.when((k.thread() % lanes).equals(0), || self.corrections.at(query).set_float(correction));
+        });
     }
 
-    /// Each thread mixes one channel for every query.
-    fn mix(&self, start: Int<'k>, channel: Int<'k>, mixes: &[Variable<'k>]) {
-        let (k, plan) = (self.k, self.plan);
-        for (query, mix) in mixes.iter().enumerate() {
-            mix.set(mix.get() * self.corrections.at(query).float());
+    fn mix(&self, start: Int<'k>, share: &Share<'k>) {
+        let (k, plan, page_loads) = (self.k, self.plan, PAGE_TOKENS / self.plan.per_load);
+        for (next, sums) in share.sums.iter().enumerate() {
+            let correction = self.corrections.at(share.first_query + next).float();
+            sums.iter().for_each(|sum| sum.set(sum.get() * correction));
         }
-        let stride = self.in_flight();
+        // Channels past the last repeat it.
+        let is_even = plan.channels.is_multiple_of(THREADS * share.sums.len() / self.count);
+        let channels =
+            Vec::from_iter(share.items.iter().map(|&item| if is_even { item } else { item.min(plan.channels - 1) }));
+        let unroll = self.in_flight(share, STRETCH / plan.per_load);
+        let stride = PAGE_TOKENS.max(unroll * plan.per_load);
         let end = if stride == STRETCH { k.int(STRETCH) } else { (self.last.position + 1 - start).min(STRETCH) };
-        k.repeat(0, end, stride, |first| {
-            let page = |offset: usize| {
-                let page = plan.op.page_of(self.last, (start + first + offset).min(self.last.position));
-                let values = plan.values(k, page, self.kv_head) + channel * 16;
-                (0..PAGE_TOKENS / plan.per_load).map(move |next| (values + next * plan.channels * 16).ints())
-            };
-            let loaded: Vec<_> = (0..stride).step_by(PAGE_TOKENS).flat_map(page).collect();
-            for (next, words) in loaded.into_iter().enumerate() {
-                self.add_dots(words, None, self.scores.at(first + plan.per_load * next), STRETCH, mixes);
-            }
+        k.repeat(0, end, stride, |outer| {
+            let page = |offset: usize| plan.op.page_of(self.last, (start + outer + offset).min(self.last.position));
+            let pages: Vec<_> = (0..stride).step_by(PAGE_TOKENS).map(page).collect();
+            k.repeat(0, stride / plan.per_load, unroll, |first| {
+                let loads = |next: usize| {
+                    let values = plan.values(k, pages[next / page_loads], self.kv_head);
+                    let values = values + (first + next % page_loads) * (plan.channels * 16);
+                    Vec::from_iter(channels.iter().map(|&channel| ((values + channel * 16).ints(), None)))
+                };
+                for (next, loads) in Vec::from_iter((0..unroll).map(loads)).iter().enumerate() {
+                    self.add_dots(share, loads, self.scores.at(outer + (first + next) * plan.per_load), STRETCH);
+                }
+            });
         });
     }
 }

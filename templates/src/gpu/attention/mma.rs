@@ -1,4 +1,4 @@
-//! Attends on tensor cores, over an f16 cache. Queries and weights are rounded to f16, as the cache is.
+//! Attends on tensor cores, in f16. Queries and weights are rounded to that, and so are the keys of an 8-bit cache.
 //!
 //! The order of the terms in a sum is free, so a thread takes whole 16-byte loads of a page for its operands. Its
 //! scores are then for positions `8t..8t + 8`, which is just how the product with the values wants them.
@@ -6,14 +6,14 @@
 use std::array::from_fn;
 
 use kernels_ir::table::PAGE_TOKENS;
-use kernels_ir::{Builder, Float, Int, Kernel, Pointer, Variable};
+use kernels_ir::{Bool, Builder, Float, Int, Kernel, Variable};
 
 use super::place::HALF_MAX;
+use super::staged::{Side, Staged, Words, halves_of};
 use super::{Gpu, HIDDEN, Plan};
 use crate::gpu::mma::lane;
 use crate::gpu::reduce::{across, sum};
-use crate::ops::Attention;
-use crate::step::{StepRow, StepTable};
+use crate::step::StepTable;
 
 const SUBGROUPS: usize = 4;
 const THREADS: usize = 32 * SUBGROUPS;
@@ -32,80 +32,20 @@ struct Query<'k> {
     mix: Vec<[Variable<'k>; 2]>,
 }
 
-/// A stretch of one key head's cache, in shared memory.
-struct Staged<'k, 'a> {
-    k: &'k Builder,
-    plan: &'a Plan<'a>,
-    /// The row that sees the most.
-    last: StepRow<'k>,
-    kv_head: Int<'k>,
-    /// For each side, each page.
-    pages: [Vec<Pointer<'k>>; 2],
+/// The positions in hand.
+struct Stretch<'k> {
+    start: Int<'k>,
+    hides_some: Bool<'k>,
+    /// In an 8-bit cache, those of this thread's positions.
+    value_scales: Vec<Float<'k>>,
 }
 
-#[derive(Clone, Copy)]
-enum Side {
-    Keys,
-    Values,
-}
-
-type Words<'k> = Vec<[Int<'k>; 4]>;
-
-/// Follows each run of a staged page, so that threads which read different runs use different banks.
-const GAP_BYTES: usize = 32;
-
-impl Side {
-    /// Loads in a run: 8 channels of all the keys, or 8 positions of all the channels.
-    fn run(self, channels: usize) -> usize {
-        match self {
-            Self::Keys => PAGE_TOKENS,
-            Self::Values => channels,
-        }
-    }
-}
-
-impl<'k, 'a> Staged<'k, 'a> {
-    fn new(k: &'k Builder, plan: &'a Plan<'a>, last: StepRow<'k>, kv_head: Int<'k>) -> Self {
-        let loads = PAGE_TOKENS * plan.channels / 8;
-        let page = |side: Side| k.shared(16 * loads + loads / side.run(plan.channels) * GAP_BYTES);
-        let pages =
-            [Side::Keys, Side::Values].map(|side| (0..plan.stretch / PAGE_TOKENS).map(|_| page(side)).collect());
-        Self { k, plan, last, kv_head, pages }
-    }
-
-    fn stage(&self, side: Side, start: Int<'k>) {
-        let Self { k, plan, last, kv_head, .. } = *self;
-        for (index, &to) in self.pages[side as usize].iter().enumerate() {
-            let page = plan.op.page_of(last, (start + index * PAGE_TOKENS).min(last.position));
-            let from = match side {
-                Side::Keys => plan.keys(k, page, kv_head),
-                Side::Values => plan.values(k, page, kv_head),
-            };
-            for load in (0..PAGE_TOKENS * plan.channels / 8).step_by(THREADS).map(|first| k.thread() + first) {
-                k.stage(from + load * 16, to + load * 16 + load / side.run(plan.channels) * GAP_BYTES);
-            }
-        }
-    }
-
-    /// For each page, this thread's four loads of each 32 channels.
-    fn keys(&self) -> Vec<Words<'k>> {
-        let ((g, t), stride) = (lane(self.k), 16 * PAGE_TOKENS + GAP_BYTES);
-        let load = |page: Pointer<'k>, i: usize| page + (t + i / 4 * 4) * stride + (g / 2 * 8 + g % 2 + i % 4 * 2) * 16;
-        let loads = |&page| (0..self.plan.channels / 8).map(|i| load(page, i).ints()).collect();
-        self.pages[Side::Keys as usize].iter().map(loads).collect()
-    }
-
-    /// For each page, this thread's load of each 8 of so many channels from `first`.
-    fn values(&self, (first, count): (Int<'k>, usize)) -> Vec<Words<'k>> {
-        let ((g, t), stride) = (lane(self.k), 16 * self.plan.channels + GAP_BYTES);
-        let load = |page: Pointer<'k>, channel: usize| page + t * stride + (first + g + channel) * 16;
-        let loads = |&page| (0..count).step_by(8).map(|channel| load(page, channel).ints()).collect();
-        self.pages[Side::Values as usize].iter().map(loads).collect()
-    }
-}
-
-fn pack<'k>(low: Float<'k>, high: Float<'k>) -> Int<'k> {
-    low.to_half() | (high.to_half() << 16)
+/// Eight numbers as halves, in the order of a staged load's.
+fn pack<'k>(plan: &Plan<'_>, numbers: &[Float<'k>]) -> [Int<'k>; 4] {
+    from_fn(|word| {
+        let [low, high] = halves_of(plan.op.cache, word).map(|index| numbers[index]);
+        low.pack_halves(high)
+    })
 }
 
 /// Adds the product of each query's eight halves with a load of the cache to its two sums.
@@ -123,8 +63,7 @@ impl<'k> Query<'k> {
         let own = plan.qkv(k, row).at(head * plan.channels + lane(k).1 * 8);
         let halves = |first: usize| {
             let floats = [own.at(first).floats::<4>(), own.at(first + 4).floats::<4>()].concat();
-            let finite = |index: usize| floats[index].min(HALF_MAX).max(-HALF_MAX);
-            from_fn(|word| pack(finite(2 * word), finite(2 * word + 1)))
+            pack(plan, &Vec::from_iter(floats.into_iter().map(|float| float.min(HALF_MAX).max(-HALF_MAX))))
         };
         Self {
             position: StepTable::new(k).row(row).position,
@@ -135,27 +74,33 @@ impl<'k> Query<'k> {
         }
     }
 
-    /// Turns its scores for the pages from position `start` into their weights, and rescales what it has so far.
-    fn weigh(&self, k: &'k Builder, op: &Attention, start: Int<'k>, scores: Vec<Float<'k>>) -> Words<'k> {
-        let position = |index: usize| start + lane(k).1 * 8 + (index / 8 * PAGE_TOKENS + index % 8);
-        let seen = |(index, score)| op.sees(self.position, position(index)).select(score, HIDDEN);
-        let (scores, before): (Vec<_>, _) = (scores.into_iter().enumerate().map(seen).collect(), self.largest.get());
+    /// Turns its scores for a stretch into their weights, and rescales what it has so far.
+    fn weigh(&self, k: &'k Builder, plan: &Plan<'_>, stretch: &Stretch<'k>, scores: Vec<Float<'k>>) -> Words<'k> {
+        let scores: Vec<_> = scores.into_iter().map(|score| k.variable(score)).collect();
+        k.when(stretch.hides_some, || {
+            for (index, score) in scores.iter().enumerate() {
+                let position = stretch.start + lane(k).1 * 8 + (index / 8 * PAGE_TOKENS + index % 8);
+                score.set(plan.op.sees(self.position, position).select(score.get(), HIDDEN));
+            }
+        });
+        let (scores, before) = (Vec::from_iter(scores.into_iter().map(Variable::get)), self.largest.get());
         let largest = across(scores.iter().copied().fold(before, Float::max), 1, 4, Float::max);
-        let weights: Vec<_> = scores.into_iter().map(|score| (score - largest).exp()).collect();
+        let mut weights: Vec<_> = scores.into_iter().map(|score| (score - largest).exp()).collect();
         let correction = (before - largest).exp();
         self.largest.set(largest);
         self.total.set(self.total.get().mul_add(correction, sum(weights.iter().copied())));
         self.mix.iter().flatten().for_each(|mix| mix.set(mix.get() * correction));
-        weights.chunks(8).map(|page| from_fn(|word| pack(page[2 * word], page[2 * word + 1]))).collect()
+        weights.iter_mut().zip(&stretch.value_scales).for_each(|(weight, &scale)| *weight = *weight * scale);
+        weights.chunks(8).map(|page| pack(plan, page)).collect()
     }
 }
 
 /// For each query, its weights for each of the pages.
 fn weigh<'k>(
     k: &'k Builder,
-    op: &Attention,
+    plan: &Plan<'_>,
     queries: &[Query<'k>],
-    start: Int<'k>,
+    stretch: &Stretch<'k>,
     pages: &[Words<'k>],
 ) -> Vec<Words<'k>> {
     let mut scores = vec![vec![]; queries.len()];
@@ -167,7 +112,7 @@ fn weigh<'k>(
         }
         sums.iter().for_each(|sums| scores.iter_mut().zip(sums).for_each(|(scores, pair)| scores.extend(pair)));
     }
-    queries.iter().zip(scores).map(|(query, scores)| query.weigh(k, op, start, scores)).collect()
+    queries.iter().zip(scores).map(|(query, scores)| query.weigh(k, plan, stretch, scores)).collect()
 }
 
 fn mix<'k>(k: &'k Builder, queries: &[Query<'k>], weights: &[Words<'k>], pages: &[Words<'k>]) {
@@ -199,8 +144,8 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
     let (first_head, first_row) = (k.workgroup(0) * plan.heads, (k.int(row_blocks - 1) - k.workgroup(1)) * plan.rows);
     let (table, part, subgroup, g) = (StepTable::new(&k), k.workgroup(2), k.thread() / 32, lane(&k).0);
     let count = table.count(op.rows);
-    let first = op.first_read(&k, table.row(first_row.min(count - 1)).position) + part * plan.stretch;
-    let last = table.row((first_row + (plan.rows - 1)).min(count - 1));
+    let ends @ [_, last] = [0, plan.rows - 1].map(|row| table.row((first_row + row).min(count - 1)));
+    let first = op.first_read(&k, ends[0].position) + part * plan.stretch;
     k.when(first_row.below(count).and(first.below(last.position + 1)), || {
         let (indices, mixed) = if op.one_sequence {
             (vec![subgroup * 16 + g, subgroup * 16 + g + 8], (k.int(0), channels))
@@ -208,7 +153,10 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
             (vec![g], (subgroup * (channels / SUBGROUPS), channels / SUBGROUPS))
         };
         let cache = Staged::new(&k, plan, last, first_head / (op.heads / op.kv_heads));
-        cache.stage(Side::Keys, first);
+        let pages = cache.pages_at(first);
+        cache.finish(cache.start(Side::Keys, &pages));
+        // Pages are looked up a stretch ahead, so that no copy waits for that.
+        let held: Vec<_> = pages.iter().map(|page| k.variable(page.bits_to_float())).collect();
         // Queries past those present repeat the last, and their results are dropped.
         let present = (count - first_row).min(plan.rows) * plan.heads;
         let place = |index| {
@@ -217,12 +165,20 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
         };
         let queries: Vec<_> = indices.iter().map(|&index| Query::new(&k, plan, place(index), mixed.1)).collect();
         k.repeat(first, last.position + 1, plan.parts * plan.stretch, |start| {
+            let (pages, next) =
+                (Vec::from_iter(held.iter().map(|page| page.get().to_bits())), start + plan.parts * plan.stretch);
+            let next_pages = cache.pages_at(next);
             k.barrier();
-            cache.stage(Side::Values, start);
-            let (weights, next) = (weigh(&k, op, &queries, start, &cache.keys()), start + plan.parts * plan.stretch);
+            let values = cache.start(Side::Values, &pages);
+            let hides_some = op.hides_some(&k, ends, start, plan.stretch);
+            let stretch = Stretch { start, hides_some, value_scales: cache.value_scales(&pages) };
+            let weights = weigh(&k, plan, &queries, &stretch, &cache.keys());
+            cache.finish(values);
             k.barrier();
-            k.when(next.below(last.position + 1), || cache.stage(Side::Keys, next));
+            let keys = cache.start_next(next, &next_pages);
+            held.iter().zip(next_pages).for_each(|(held, page)| held.set(page.bits_to_float()));
             mix(&k, &queries, &weights, &cache.values(mixed));
+            cache.finish(keys);
         });
         for (query, index) in queries.iter().zip(indices) {
             let ((row, head), total) = (place(index), across(query.total.get(), 1, 4, |a, b| a + b));

@@ -11,6 +11,7 @@ mod attend;
 mod combine;
 mod mma;
 mod place;
+mod staged;
 
 use kernels_ir::table::PAGE_TOKENS;
 use kernels_ir::{Builder, Int, Kernel, Pointer};
@@ -19,7 +20,7 @@ use super::Gpu;
 use crate::cache::KEY_GROUP;
 use crate::ops::{self, CacheType};
 
-/// A stretch without tensor cores: one position for each thread.
+/// A stretch without tensor cores.
 const STRETCH: usize = 128;
 /// The score of a position that may not be seen. It is finite, so that subtracting it from itself gives no NaN.
 const HIDDEN: f32 = -1e30;
@@ -48,12 +49,9 @@ pub(super) fn attention(gpu: &Gpu, op: &ops::Attention) -> Vec<Kernel> {
     let heads = (1..=8).rfind(|heads| sharing.is_multiple_of(*heads)).unwrap_or(1);
     let per_load = 16 / op.cache.channel_bytes();
     let channels = op.head_width.next_multiple_of(per_load);
-    let with_mma =
-        gpu.tensor_cores && op.cache == CacheType::F16 && op.head_width.is_multiple_of(32) && op.head_width <= 256;
-    // A device with narrower subgroups has fewer registers for each thread.
-    let most_queries = if channels <= STRETCH { 16 } else { 8 } * gpu.subgroup.min(32) / 32;
+    let with_mma = gpu.tensor_cores && op.head_width.is_multiple_of(32) && op.head_width <= 256;
     let (most_queries, stretch) =
-        if with_mma { (mma::QUERIES, mma::stretch(channels)) } else { (most_queries, STRETCH) };
+        if with_mma { (mma::QUERIES, mma::stretch(channels)) } else { (attend::most_queries(gpu, channels), STRETCH) };
     let (rows, parts) = if op.one_sequence {
         ((most_queries / heads).max(1), 1)
     } else {

@@ -24,6 +24,8 @@ pub struct Dispatch {
     pub share: Share,
     /// The share of the misses that cross the link. Each of those takes the slot of the coldest expert not in use.
     pub link_share: f32,
+    /// The link's bytes a second, times the GPUs that share the CPU. Once the step table gives the CPU's, they set the share.
+    pub link_pace: f32,
 }
 
 /// The words of one layer's cache: four counters, then the slot and the heat of each expert of the share.
@@ -103,6 +105,9 @@ pub(super) fn dispatch(gpu: &Gpu, op: &Dispatch) -> Kernel {
     // Everything is loaded at the start, so that the kernel waits for memory once.
     let [slot, heat] = cache.at(expert.min(experts - 1) * 2 + CacheState::HEADER_WORDS).ints();
     let [wanted, fetched, left, expert_bytes] = cache.ints();
+    let cpu_pace = if op.link_share > 0.0 { StepTable::new(&k).cpu_pace() } else { k.float(0.0) };
+    let link_share =
+        k.float(0.0).below(cpu_pace).select(k.float(op.link_pace) / (cpu_pace + op.link_pace), op.link_share);
     let chosen = (0..capacity).map(|pair| (choices + (pairs - 1).min(pair) * 8).int());
     let is_wanted = chosen.fold(k.int(0), |any, other| other.equals(expert + first).and(exists).select_int(1, any));
     let (slot, heat) = (exists.select_int(slot, NONE), heat.bits_to_float().mul_add(DECAY, is_wanted.to_float()));
@@ -112,7 +117,7 @@ pub(super) fn dispatch(gpu: &Gpu, op: &Dispatch) -> Kernel {
     let key = sort_key(heat.to_bits(), expert);
     let Exchange { misses, spares, fetches, miss_rank, is_fetched, is_evicted, freed } =
         Exchange::new(&k, capacity, slot, (is_miss, key), (is_spare, key), |misses| {
-            (misses.to_float() * op.link_share).round()
+            (misses.to_float() * link_share).round()
         });
 
     let (list, outcomes) = (k.buffer("fetches", 8 + 8 * capacity), k.shared(8 * threads));

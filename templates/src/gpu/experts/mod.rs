@@ -14,7 +14,7 @@ mod route;
 use std::array::from_fn;
 
 pub use dispatch::{CacheState, DECAY, Dispatch};
-pub use group::{CpuCosts, Group};
+pub use group::{CpuCosts, Group, Refill};
 use kernels_ir::layout::padded;
 use kernels_ir::{Builder, Int, Kernel, Pointer};
 pub use lookahead::{Predict, SwapIn};
@@ -118,6 +118,10 @@ impl Gpu {
 
     pub fn group(&self, op: &Group) -> Vec<Kernel> {
         group::kernels(self, op)
+    }
+
+    pub fn refill(&self, op: &Refill) -> Vec<Kernel> {
+        vec![group::refill(self, op)]
     }
 
     pub fn experts(&self, op: &Compute) -> Vec<Kernel> {

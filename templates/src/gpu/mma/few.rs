@@ -6,12 +6,13 @@ use kernels_ir::layout::{SPAN, TILE_ROWS, padded};
 use kernels_ir::{Builder, Float, Int, Kernel, Pointer};
 
 use super::operands::Octet;
-use super::{Sweep, Tile, Weights, lane, results, zeros};
+use super::{Sweep, Tile, lane, results, zeros};
 use crate::gpu::Gpu;
 use crate::gpu::activation::{self, Output, RECORD_BYTES, row_bytes};
 use crate::gpu::epilogue::{Combine, Epilogue};
 use crate::gpu::parts::{Part, Parts};
 use crate::gpu::reduce::sum;
+use crate::gpu::weights::Weights;
 use crate::ops::{self, Rows};
 use crate::step::StepTable;
 
@@ -87,7 +88,7 @@ pub(in crate::gpu) fn product(gpu: &Gpu, product: &Parts<'_>) -> Kernel {
     let crew = Crew::new(&k, op.rows, sweep, TILES);
     product.with_block(&k, k.workgroup(0), TILES, |Part { matrix, .. }, start, first_tile| {
         let weights = Weights { matrix, cols: op.cols, start };
-        crew.multiply(&from_fn::<_, TILES, _>(|tile| weights.tile(first_tile + tile)));
+        crew.multiply(&from_fn::<_, TILES, _>(|tile| Tile::of(weights, first_tile + tile)));
     });
     k.barrier();
     k.repeat(k.thread(), crew.count() * 8, 32 * crew.subgroups(), |item| {
@@ -100,7 +101,7 @@ pub(in crate::gpu) fn gated(gpu: &Gpu, op: &ops::Gated) -> Kernel {
     let sweep = Sweep::new(op.cols, RUN);
     let k = kernel(gpu, op.name(), [padded(op.neurons) / SPAN, 2 * TILES], sweep);
     let (crew, halves) = (Crew::new(&k, op.rows, sweep, 2 * TILES), Weights::halves(&k, op));
-    crew.multiply(&from_fn::<_, { 2 * TILES }, _>(|i| halves[i / TILES].tile(k.workgroup(0) * TILES + i % TILES)));
+    crew.multiply(&from_fn::<_, { 2 * TILES }, _>(|i| Tile::of(halves[i / TILES], k.workgroup(0) * TILES + i % TILES)));
     k.barrier();
     let output = Output::new(&k, op.forms, op.rows.capacity, op.neurons);
     k.repeat(k.thread(), 8 * 8, 32 * crew.subgroups(), |item| {

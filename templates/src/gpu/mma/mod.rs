@@ -10,26 +10,18 @@ mod operands;
 
 use std::array::from_fn;
 
-use kernels_ir::layout::{Coding, Layout, SPAN, TILE_ROWS, padded};
+use kernels_ir::layout::{Coding, Layout, SPAN, padded};
 use kernels_ir::{Builder, Float, Int, Pointer, Variable};
-pub(super) use many::Block;
 use operands::Run;
 
-use super::weights::{self, Sums};
-use crate::ops;
-
-/// A packed matrix, which is coded.
-#[derive(Clone, Copy)]
-pub(super) struct Weights<'k> {
-    pub matrix: ops::Matrix,
-    pub cols: usize,
-    pub start: Pointer<'k>,
-}
+use super::weights::{Sums, Weights};
 
 #[derive(Clone, Copy)]
-struct Tile<'k> {
+pub(super) struct Tile<'k> {
     coding: Coding,
     start: Pointer<'k>,
+    /// Whether its minimums are left to [`operands::add_minimums`].
+    has_minimums_apart: bool,
 }
 
 /// A thread's place in its subgroup, as [`kernels_ir::Statement::Mma`] names it: `g` and `t`.
@@ -42,28 +34,16 @@ fn zeros<'k>(k: &'k Builder, tiles: &[Tile<'k>]) -> Vec<Sums<'k>> {
 }
 
 /// A thread's results for row `2t + side` of the octet: the tile's `2g` and `2g + 1`.
-fn results(sums: Sums<'_>, side: usize) -> [Float<'_>; 2] {
+pub(super) fn results(sums: Sums<'_>, side: usize) -> [Float<'_>; 2] {
     [sums[side].get(), sums[side + 2].get()]
 }
 
-impl<'k> Weights<'k> {
-    /// The matrices of a gated product.
-    fn halves(k: &'k Builder, op: &ops::Gated) -> [Self; 2] {
-        [(0, op.gate), (1, op.up)].map(|(index, layout)| Self {
-            matrix: ops::Matrix { layout, rows: op.neurons },
-            cols: op.cols,
-            start: weights::matrix(k, index, layout, op.neurons, op.cols),
-        })
-    }
-
-    fn tiles(self) -> usize {
-        padded(self.matrix.rows) / TILE_ROWS
-    }
-
-    /// Tiles past the end repeat the last, and their results are dropped.
-    fn tile(self, index: Int<'k>) -> Tile<'k> {
-        let Layout::Coded(coding) = self.matrix.layout else { unreachable!("float weights do not use tensor cores") };
-        Tile { coding, start: self.start + index.min(self.tiles() - 1) * self.matrix.layout.tile_bytes(self.cols) }
+impl<'k> Tile<'k> {
+    pub fn of(weights: Weights<'k>, index: Int<'k>) -> Self {
+        let Layout::Coded(coding) = weights.matrix.layout else {
+            unreachable!("float weights do not use tensor cores")
+        };
+        Self { coding, start: weights.tile(index), has_minimums_apart: false }
     }
 }
 

@@ -102,7 +102,7 @@ impl Device {
             signal: signal?,
             copy: copy?,
             gather: gather?,
-            gather_blocks: (2 * card.processors).min(GATHER_BLOCKS) as u32,
+            gather_blocks: card.processors.min(GATHER_BLOCKS) as u32,
             _modules: modules,
             memory: Arc::new(Allocations(memory)),
         })
@@ -178,7 +178,9 @@ impl Device {
                     })?;
                     copies.into_iter().try_for_each(|(from, to)| upload(from, to, item_bytes as usize))
                 }
-                Action::Signal(_) | Action::Wait(_) => Err("a hand-off is not work".into()),
+                Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => {
+                    Err("a hand-off is not work".into())
+                }
             }
         }
     }

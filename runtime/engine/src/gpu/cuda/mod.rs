@@ -145,7 +145,7 @@ fn decodes_from_pinned_memory(loaded: &Loaded) -> bool {
     !on_gpus.filter(|step| step.queue != Queue::Host).any(|step| match &step.action {
         Action::Copy { from, .. } | Action::Gather { from, .. } => is_in_file(from),
         Action::Run { args, .. } => args.iter().any(is_in_file),
-        Action::Signal(_) | Action::Wait(_) => false,
+        Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => false,
     })
 }
 

@@ -98,7 +98,7 @@ fn uses_of(loaded: &Loaded, id: BufferId) -> Vec<Use> {
         let used = match step.action {
             Action::Run { ref args, .. } => &args[..],
             Action::Copy { from, to, .. } | Action::Gather { from, to, .. } => &[from, to],
-            Action::Signal(_) | Action::Wait(_) => &[],
+            Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => &[],
         };
         slices.extend(used.iter().map(|&slice| (slice, step.queue.gpu())));
     }

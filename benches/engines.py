@@ -79,8 +79,8 @@ class Ours:
         machine = self.machine(row.cores)
         tables = [("[host]", machine["host"])]
         if row.on_gpu:
-            # The allocation that limits the card is rounded up, which leaves a little less than was asked for.
-            memory = row.gpu_gib and f"{int(row.gpu_gib * 1024) - 8}MiB"
+            # The limit on the card is not exact, so a little of it is left alone.
+            memory = row.gpu_gib and f"{int(row.gpu_gib * 1024) - 56}MiB"
             limits = {"memory": memory, "architecture": row.architecture, "processors": row.processors}
             tables.append(("[[gpu]]", machine["gpu"][0] | {key: value for key, value in limits.items() if value}))
         target = self.work / "target.toml"

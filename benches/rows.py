@@ -176,7 +176,9 @@ ROWS = [
     replace(on_cpu("cpu-dense", f"{EIGHT}, CPU alone", EIGHT, 1.1, 1.1), enough_bandwidth=0.92),
     replace(on_cpu("cpu-experts", f"{EXPERTS}, CPU alone", EXPERTS, 1.1, 1.1), enough_bandwidth=0.92, generate=200),
     replace(on_cpu("cpu-avx2", f"{EIGHT}, CPU alone, AVX2", EIGHT, 1.1, 1.0), peer="avx2", cpu_path="avx2"),
-    replace(on_cpu("cpu-portable", f"{EIGHT}, CPU alone, portable", EIGHT, 1.1, 1.0), peer="portable", cpu_path="portable"),
+    replace(
+        on_cpu("cpu-portable", f"{EIGHT}, CPU alone, portable", EIGHT, 1.1, 1.0), peer="portable", cpu_path="portable"
+    ),
     *speculation("edit", "editing code", 1.5),
     *speculation("prose", "writing prose", 0.97, "--temperature", "0.8"),
 ]

@@ -25,6 +25,9 @@ const CACHE_SECONDS: f64 = 15e-6;
 /// A layer misses a few whole experts, which the link and the CPU cannot share exactly.
 pub(super) const UNEVEN_MISSES: f64 = 1.25;
 
+/// A dense layer's cold weights come in short bursts, between which the link and the CPU wait for the GPU and start again.
+const BURSTS: f64 = 1.25;
+
 /// The share of a GPU's work on a layer of experts that is done while it waits for the misses.
 const OVERLAP: f64 = 0.35;
 
@@ -47,8 +50,8 @@ fn hit_rate(resident: f64, adapts: bool) -> f64 {
 
 impl Card {
     pub(super) fn seconds(&self, units: &Units, count: usize) -> f64 {
-        (units.traffic(count) + units.fixed_bytes) / (GPU_EFFICIENCY * self.memory_gbps * 1e9)
-            + units.launches as f64 * LAUNCH_SECONDS
+        let reading = (units.traffic(count) + units.fixed_bytes) / (GPU_EFFICIENCY * self.memory_gbps * 1e9);
+        reading.max(self.unpacking_seconds(units, count)) + units.launches as f64 * LAUNCH_SECONDS
     }
 }
 
@@ -149,7 +152,8 @@ impl Plan {
                 link_bytes += bytes(Site::Streamed(gpu));
             }
         }
-        demands.push((Limit::Cpu, cpu_bytes / self.host.bytes_per_second()));
+        let bursts = if units.kind == Kind::Neurons && !placement.gpus.is_empty() { BURSTS } else { 1.0 };
+        demands.push((Limit::Cpu, bursts * cpu_bytes / self.host.bytes_per_second()));
         demands.push((Limit::Bus, (cpu_bytes + link_bytes) / (self.host.bus_gbps * 1e9) - head_start));
         demands
     }

@@ -1,7 +1,7 @@
-//! How long a GPU computes on a stage in prefill.
+//! How long a GPU computes on a stage.
 //!
-//! The rates were fitted to an H200's processors, running each kind of code; see docs/benchmarks.md. Those of Turing and
-//! of GeForce cards' attention are scaled from them by the makers' figures.
+//! The rates were fitted to an H200's processors, running each kind of code; see docs/benchmarks.md. Other cards are
+//! taken to differ only in their number.
 
 use super::{Context, Kind, Units};
 use crate::{Card, PREFILL_ROWS};
@@ -15,7 +15,7 @@ const SCAN_RATE: f64 = 21e9;
 /// A stage's kernels move about this many rows of f32 for each of its own.
 const ROWS_MOVED: f64 = 12.0;
 
-/// Multiplications a second on one processor.
+/// Multiplications a second.
 struct Rates {
     coded: f64,
     float: f64,
@@ -23,21 +23,30 @@ struct Rates {
 }
 
 impl Card {
-    fn rates(&self, head_width: usize) -> Rates {
-        // Turing issues half as many instructions a cycle as those before it and after.
-        let pace = if (70..80).contains(&self.capability) { 0.5 } else { 1.0 } * self.processors as f64;
-        let (coded, attention) = match self.has_tensor_cores() {
-            true if head_width <= 256 => (880e9, 900e9),
-            true => (880e9, 140e9),
-            false => (355e9, 140e9),
+    /// Its processors. Those of Turing issue half as many instructions a cycle as those before it and after.
+    fn pace(&self) -> f64 {
+        self.processors as f64 * if (70..80).contains(&self.capability) { 0.5 } else { 1.0 }
+    }
+
+    fn rates(&self, units: &Units) -> Rates {
+        let is_narrow = matches!(units.context, Context::Attention { head_width: ..=256, .. });
+        let coded = match self.has_tensor_cores() {
+            true => 1_000e9 / ((1.0 + 0.3 * units.codebook_share) * (1.0 + 0.35 * units.halved_share)),
+            false => 360e9 / (1.0 + 0.1 * units.halved_share),
         };
-        Rates { coded: pace * coded, float: pace * 100e9, attention: pace * attention }
+        let attention = if self.has_tensor_cores() && is_narrow { 900e9 } else { 140e9 };
+        Rates { coded: self.pace() * coded, float: self.pace() * 100e9, attention: self.pace() * attention }
+    }
+
+    /// The least that the instructions take to unpack this many units for one row.
+    pub(super) fn unpacking_seconds(&self, units: &Units, count: usize) -> f64 {
+        let weights = units.weights_read(count) / units.weight_bytes * units.weights_each;
+        weights * (1.0 + 1.5 * units.codebook_share) / (105e9 * self.pace())
     }
 
     /// For `share` of a stage's units, and so many rows whose mean position is given.
     pub(super) fn prefill_seconds(&self, units: &Units, share: f64, [rows, position]: [usize; 2], width: usize) -> f64 {
-        let head_width = if let Context::Attention { head_width, .. } = units.context { head_width } else { 0 };
-        let (rates, count) = (self.rates(head_width), rows as f64);
+        let (rates, count) = (self.rates(units), rows as f64);
         let (partial, results) = match units.kind {
             Kind::Experts { used } => {
                 (units.total.min(rows * used) as f64 * EXPERT_ROWS * units.weights_each, 2 * used)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use artifact::Capacity;
-use kernels_ir::layout::{Layout, SPAN};
+use kernels_ir::layout::{Coding, Layout, SPAN};
 use kernels_ir::table::PAGE_TOKENS;
 use models::graph::{Ffn, Graph, Store, TensorId};
 use templates::ops::CacheType;
@@ -32,6 +32,9 @@ pub(crate) struct Units {
     pub products: f64,
     /// Those among them with float weights.
     pub float_products: f64,
+    /// The shares of its coded weights that are looked up in a codebook, and that have two scales in a span. Both take longer.
+    pub codebook_share: f64,
+    pub halved_share: f64,
     /// What one unit keeps for each token of context.
     pub cache_bytes: f64,
     /// What one unit keeps for each sequence.
@@ -146,6 +149,11 @@ impl Units {
 
     fn resident(graph: &Graph, tensors: &[TensorId], total: usize, granule: usize, launches: usize) -> Self {
         let floats: Vec<TensorId> = tensors.iter().copied().filter(|&id| !graph.tensor(id).layout.is_coded()).collect();
+        let share = |test: fn(Coding) -> bool| {
+            let passes = |&id: &TensorId| matches!(graph.tensor(id).layout, Layout::Coded(coding) if test(coding));
+            let coded = weights(graph, tensors) - weights(graph, &floats);
+            weights(graph, &Vec::from_iter(tensors.iter().copied().filter(passes))) / coded.max(1.0)
+        };
         Self {
             layer: 0,
             total,
@@ -156,6 +164,8 @@ impl Units {
             floats_each: weights(graph, &floats) / total as f64,
             products: weights(graph, tensors),
             float_products: weights(graph, &floats),
+            codebook_share: share(|coding| coding.codebook().is_some()),
+            halved_share: share(|coding| usize::from(coding.group) < SPAN),
             cache_bytes: 0.0,
             state_bytes: 0.0,
             moved_bytes: 0.0,

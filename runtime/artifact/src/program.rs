@@ -11,8 +11,8 @@ use crate::{Capacity, Dialect};
 const MAX_PROGRAM_BYTES: usize = 1 << 29;
 /// CUDA hands out device memory in pieces of this size.
 const GPU_GRANULE: u64 = 2 << 20;
-/// What the driver takes for loaded kernels, graphs and streams, beyond its context.
-const GPU_DRIVER_BYTES: u64 = 32 << 20;
+/// What the driver takes for loaded kernels, graphs and streams, beyond its context. docs/targets.md has the measurements.
+const GPU_DRIVER_BYTES: u64 = 48 << 20;
 /// A GPU's page tables take 8 bytes of its memory for each 4 KiB of pinned host memory.
 const PINNED_PER_TABLE_BYTE: u64 = 512;
 

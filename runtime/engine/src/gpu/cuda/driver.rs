@@ -264,8 +264,13 @@ impl Stream {
         if system::has_wddm() { self.is_idle().map(drop) } else { Ok(()) }
     }
 
-    /// Records what `submit` queues on this stream, and on those that it makes wait for this one.
-    pub fn record(&self, submit: impl FnOnce() -> Result) -> Result<Graph> {
+    /// Records what `submit` queues on this stream, and on those that it makes wait for this one. Gives nothing if the card
+    /// has no room for the graph.
+    pub fn record(&self, submit: impl FnOnce() -> Result) -> Result<Option<Graph>> {
+        let had_room = |function: &str, status: CUresult| match status {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(false),
+            status => check(function, status).map(|()| true),
+        };
         let (mut graph, mut raw) = (null_mut(), null_mut());
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is live, the capture is ended even after a failure, and its graph is used only before it
@@ -274,14 +279,18 @@ impl Stream {
             call!(cuStreamBeginCapture_v2(self.entered()?, mode))?;
             let submitted = submit();
             let ended = call!(cuStreamEndCapture(self.entered()?, &mut graph));
-            let made = submitted.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut raw, graph, 0)));
+            let made = submitted.and(ended).and_then(|()| {
+                had_room("cuGraphInstantiateWithFlags", sys::cuGraphInstantiateWithFlags(&mut raw, graph, 0))
+            });
             if !graph.is_null() {
                 call!(cuGraphDestroy(graph))?;
             }
-            made?;
+            if !made? {
+                return Ok(None);
+            }
             let graph = Graph { context: self.context.clone(), raw };
             // Uploading takes the graph's device memory now, and not at its first use.
-            call!(cuGraphUpload(graph.raw, self.raw)).map(|()| graph)
+            Ok(had_room("cuGraphUpload", sys::cuGraphUpload(graph.raw, self.raw))?.then_some(graph))
         }
     }
 

@@ -79,7 +79,13 @@ impl Launcher<'_> {
             tracing::debug!("gpu{gpu} has {} runs of steps, of which up to {most} are graphs", candidates.len());
             candidates.sort_by(|a, b| b.0.total_cmp(&a.0));
             for (_, piece) in candidates.into_iter().take(most) {
-                piece.graph = Some(device.stream(piece.lane).record(|| self.queue(&piece.launches))?);
+                piece.graph = device.stream(piece.lane).record(|| self.queue(&piece.launches))?;
+                if piece.graph.is_none() {
+                    tracing::warn!(
+                        "gpu{gpu} is too full to record all its steps, so decoding is slower; free some of its memory"
+                    );
+                    break;
+                }
             }
         }
         Ok(recordings)

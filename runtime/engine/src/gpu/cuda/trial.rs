@@ -25,6 +25,7 @@ pub(super) fn on(context: &Arc<Context>) -> Result<Option<Duration>> {
     let stream = Stream::new(context)?;
     // SAFETY: the kernel writes that one word, which the host only uses atomically.
     let graph = stream.record(|| unsafe { stream.launch(signal, [1; 3], 1, &mut [address]) })?;
+    let graph = graph.ok_or("the card is full")?;
     let mut times = Vec::new();
     for _ in 0..ATTEMPTS {
         flags.clear();

@@ -64,10 +64,6 @@ def experts_in(gib: float, *settings: str) -> Row:
     return replace(in_memory(EXPERTS, gib, *settings), name=f"experts-{gib}gib")
 
 
-def caching(mib: int) -> list[str]:
-    return [f"-ngl 99 -cmoe --moe-cache-mib {mib}{share} -lm none" for share in ("", " --moe-cache-cpu-share 0.25")]
-
-
 def batch(tokens: int, flags: str = "") -> str:
     return f"-ngl 99 {flags}{' ' if flags else ''}-ub {tokens} -b {tokens}"
 
@@ -118,12 +114,12 @@ NOT_MAPPED = " -lm none"
 DENSE_SMALL = ("-ngl 99 -ncffn 27 -lm none", "-ngl 20 -lm none")
 DENSE = Row("dense-3.5gib", f"{EIGHT} in 3.5 GiB", EIGHT, 2.0, 1.2, DENSE_SMALL, gpu_gib=3.5)
 EXPERTS_LARGE = experts_in(7.5, "-ngl 99 -cmoe --moe-cache-mib 4800 -lm none", "-ngl 99 -ncmoe 30 -lm none")
-EXPERTS_BATCHES = (batch(8192, "-ncmoe 35"), batch(4096, "-ncmoe 32"))
+ONE_BATCH = batch(8192, "-ncmoe 35")
 DENSE_BATCHES = (batch(512), batch(2048))
 DEEP = shortened(reading("prompt-8b-28", EIGHT, 16384, 28, 1.3, *DENSE_BATCHES), 8)
 LONG_PROMPTS = [
-    limited(reading("prompt-35b", EXPERTS, 8192, None, 1.5, *EXPERTS_BATCHES), 7.5),
-    limited(reading("prompt-35b-28", EXPERTS, 8192, 28, 1.4, *EXPERTS_BATCHES), 7.5),
+    limited(reading("prompt-35b", EXPERTS, 8192, None, 1.5, ONE_BATCH), 7.5),
+    limited(reading("prompt-35b-28", EXPERTS, 8192, 28, 1.4, ONE_BATCH), 7.5),
     limited(reading("prompt-35b-3.5gib-28", EXPERTS, 8192, 28, 1.4, batch(4096, "-cmoe"), batch(2048, "-cmoe")), 3.5),
     limited(reading("prompt-35b-sm61", EXPERTS, 4096, 6, 1.5, batch(4096, "-ncmoe 32")), 7.5),
     reading("prompt-8b-short-sm61", EIGHT, 512, 6, 1.25, *ALL_ON_GPU),
@@ -168,9 +164,14 @@ ROWS = [
         prefill_goal=None,
         compile_flags=("--no-stream",),
     ),
-    in_memory("gemma4-26b-a4b", 7.5, *caching(4800), "-ngl 99 -ncmoe 21 -lm none"),
-    in_memory("gpt-oss-20b", 7.5, *caching(5600), "-ngl 99 -ncmoe 11 -lm none"),
-    in_memory("gemma4-12b", 7.5, *(f"-ngl 99 -ncffn {layers} -lm none" for layers in (1, 2, 4))),
+    in_memory("gemma4-26b-a4b", 7.5, "-ngl 99 -cmoe --moe-cache-mib 4800 -lm none", "-ngl 99 -ncmoe 21 -lm none"),
+    in_memory(
+        "gpt-oss-20b",
+        7.5,
+        *(f"-ngl 99 -cmoe --moe-cache-mib 5600{share} -lm none" for share in ("", " --moe-cache-cpu-share 0.25")),
+        "-ngl 99 -ncmoe 11 -lm none",
+    ),
+    in_memory("gemma4-12b", 7.5, *(f"-ngl 99 -ncffn {layers} -lm none" for layers in (1, 2))),
     *small_quant("IQ3_XXS"),
     *small_quant("IQ2_S"),
     replace(on_cpu("cpu-dense", f"{EIGHT}, CPU alone", EIGHT, 1.1, 1.1), enough_bandwidth=0.92),

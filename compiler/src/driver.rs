@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use artifact::ByteSize;
+use artifact::{ByteSize, Program};
 use models::graph::Graph;
 
 use crate::lower::{Lowered, lower};
@@ -17,6 +17,8 @@ const PARALLEL: [usize; 3] = [1, 2, 4];
 const SPEED_KEPT: f64 = 0.9;
 /// What decoding must keep of its speed, where long chunks of prefill take memory that they cannot borrow.
 const SPEED_KEPT_BY_CHUNKS: f64 = 0.975;
+/// The least that a Vulkan device may allow along each side of a grid.
+const VULKAN_WORKGROUPS: u32 = 65_535;
 
 pub(crate) fn choose(
     staged: &Staged<'_>,
@@ -88,14 +90,23 @@ fn contexts(graph: &Graph, options: &Options) -> Result<Vec<usize>, CompileError
 /// Fits a plan, and then the same with the longest chunks that are worth their memory.
 fn fit_with_chunks(staged: &Staged<'_>, placer: &Placer<'_>) -> Option<(Plan, Lowered)> {
     let (plan, lowered) = fit(staged, placer)?;
-    let with =
-        |chunk: usize| fit(staged, &Placer { chunk, ..placer.clone() }).filter(|(long, _)| long.allows_long_chunks());
-    let is_cheap = |(long, _): &(Plan, Lowered)| SPEED_KEPT_BY_CHUNKS * long.decode_seconds() <= plan.decode_seconds();
+    let can_run = |(long, lowered): &(Plan, Lowered)| long.allows_long_chunks() && has_portable_grids(&lowered.program);
+    let with = |chunk: usize| fit(staged, &Placer { chunk, ..placer.clone() }).filter(can_run);
+    let pays = |(long, _): &(Plan, Lowered)| {
+        SPEED_KEPT_BY_CHUNKS * long.decode_seconds() <= plan.decode_seconds()
+            && long.prefill_tps(long.chunk) > plan.prefill_tps(long.chunk)
+    };
     let long = match placer.options.prefill_chunk {
         Some(stated) => with(stated.next_multiple_of(PREFILL_ROWS)),
-        None => plan.long_chunks().into_iter().filter_map(with).find(is_cheap),
+        None => plan.long_chunks().into_iter().filter_map(with).find(pays),
     };
     Some(long.unwrap_or((plan, lowered)))
+}
+
+/// Whether every Vulkan device can start all the workgroups of each kernel.
+fn has_portable_grids(program: &Program) -> bool {
+    let mut kernels = program.gpus.iter().filter(|code| code.dialect.is_some()).flat_map(|code| &code.kernels);
+    kernels.all(|kernel| kernel.ir.shape.grid.iter().all(|&count| count <= VULKAN_WORKGROUPS))
 }
 
 /// Places and lowers in turn, until the room left for scratch and staging is what they take.

@@ -80,6 +80,7 @@ pub(crate) fn summarise(
         predicted_by_prompt: by_prompt(plan, context),
         predicted_decode_tps_with_q8: with_q8,
         prefill_chunk: plan.chunk,
+        long_chunks_above: plan.long_chunks_above(),
         bottleneck: plan.bottleneck(),
         longer_contexts: longer.filter(|&(_, speed)| speed > 0.0).collect(),
         decode_bytes_per_token: plan.decode_bytes(),

@@ -12,6 +12,8 @@ const FASTER_RAM: &str = "faster RAM, or a second stick for the other channel";
 
 /// An 8-bit cache costs a little quality, so it is suggested with its figure only where it gains this much.
 const WORTHWHILE_GAIN: f64 = 1.15;
+/// So short a context takes too little room to be worth giving up.
+const SHORT_CONTEXT: usize = 2048;
 
 pub fn of(summary: &Summary) -> Advice {
     let mut advice = for_bottleneck(summary);
@@ -49,7 +51,9 @@ fn for_bottleneck(summary: &Summary) -> Advice {
         remedies.push("leaving out --hot-fraction, which keeps weights off the GPU");
     }
     remedies.push("a smaller quant of the model, so that more of it fits the GPU");
-    remedies.push("a shorter --ctx, which leaves the GPU more room for the model");
+    if summary.stated.hot_fraction.is_none() && summary.context > SHORT_CONTEXT {
+        remedies.push("a shorter --ctx, which leaves the GPU more room for the model");
+    }
     if !summary.profiled && summary.layers.iter().any(|layer| layer.unit == "experts") {
         remedies.push("a profile from `powerinfer profile`, so that the busiest experts start on the GPU");
     }

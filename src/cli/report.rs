@@ -92,11 +92,12 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
         format!("{writing:.1} tokens a second when it writes a reply, and {reading:.0} when it reads a short prompt"),
     );
     if let [_, .., full] = summary.predicted_by_prompt[..] {
-        add("", format!("{:.1} and {:.0} with a prompt that fills the context", full.decode_tps, full.prefill_tps));
+        let [writing, reading] = [full.decode_tps, full.prefill_tps];
+        add("", format!("with a prompt that fills the context, it writes {writing:.1} and reads {reading:.0}"));
     }
     let longer = summary.longer_contexts.iter().map(|(context, speed)| format!("{speed:.1} with --ctx {context}"));
     if !summary.longer_contexts.is_empty() {
-        add("", format!("it would write {}", longer.collect::<Vec<_>>().join(", ")));
+        add("", format!("after a short prompt, it would write about {}", longer.collect::<Vec<_>>().join(", ")));
     }
     let advice = advice::of(summary);
     add("limited by", advice.limit);

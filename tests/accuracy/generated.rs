@@ -142,7 +142,7 @@ fn weights_that_cannot_be_pinned_on_a_real_gpu() {
 /// The cache of this model outweighs all else, so a small card holds only some of its layers.
 pub fn too_deep() -> (Spec, Way) {
     let spec = Spec { layers: 4, heads: 8, kv_heads: 8, head_width: 128, width: 64, ffn: 96, ..Spec::default() };
-    let way = on("1050ti:64MiB");
+    let way = on("1050ti:80MiB");
     let artifact = way.compile(&crate::rig::generate(&spec));
     let devices: Vec<&str> = artifact.manifest().summary.layers.iter().map(|layer| layer.device.as_str()).collect();
     assert_eq!((devices[0], devices[3]), ("cpu", "gpu0"));

@@ -86,6 +86,14 @@ fn rows_that_want_no_logits_stop_at_the_last_cache_and_leave_the_same_there() {
     });
 }
 
+#[test]
+fn a_wave_that_is_given_another_wave_s_table_is_refused() {
+    let mut program = long(on("1050ti").hot(0.5)).compile(&generate(&mixture())).program().unwrap();
+    let mut steps = program.schedules.last_mut().unwrap().body.iter_mut();
+    steps.find(|step| step.action == Action::Wave(Some(1))).unwrap().action = Action::Wave(Some(0));
+    assert!(artifact::check(&program).unwrap_err().to_string().contains("the wrong kind"));
+}
+
 fn check_all(cards: &[&str], settings: &[Settings], specs: &[Spec], steps: &[usize]) {
     let ways = Vec::from_iter(cards.iter().map(|&card| on(card)));
     check_lending(&ways, settings, steps[1]);

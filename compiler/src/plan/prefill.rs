@@ -30,10 +30,22 @@ impl Placement {
 impl Plan {
     /// Over a whole prompt of so many tokens.
     pub fn prefill_tps(&self, tokens: usize) -> f64 {
+        self.prefill_tps_with(tokens, self.long_chunks_above())
+    }
+
+    /// The most rows that are read sooner in short chunks than in one long one. A little over one short chunk always is.
+    pub fn long_chunks_above(&self) -> usize {
+        let step = PREFILL_ROWS / 2;
+        let is_slower = |&rows: &usize| self.prefill_tps_with(rows, 0) < self.prefill_tps_with(rows, rows);
+        let slower = (4 * step..self.chunk).step_by(step).take_while(is_slower);
+        slower.last().unwrap_or(self.chunk.min(3 * step))
+    }
+
+    fn prefill_tps_with(&self, tokens: usize, long_above: usize) -> f64 {
         let (mut seconds, mut left) = (0.0, tokens);
         while left > 0 {
             // Equal chunks cost as much as if each lay in their middle.
-            let rows = artifact::chunk_rows(left, [PREFILL_ROWS, self.chunk]);
+            let rows = artifact::chunk_rows(left, [PREFILL_ROWS, long_above, self.chunk]);
             let chunks = left / rows;
             let (position, last) = (tokens - left + chunks * rows / 2, usize::from(left == chunks * rows));
             seconds += (chunks - last) as f64 * self.chunk_seconds(self.storing_stages(), rows, position);

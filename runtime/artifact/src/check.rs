@@ -106,13 +106,15 @@ struct Checker<'a> {
     signals: HashMap<Flag, Clock>,
     /// For each buffer, the latest access of each kind, from each queue, to each slice.
     accesses: Vec<Vec<Access>>,
+    /// The wave of a long chunk that the steps in hand take.
+    wave: Option<usize>,
 }
 
 impl<'a> Checker<'a> {
     fn new(program: &'a Program) -> Self {
         let queues = 1 + 2 * program.gpus.len();
         let accesses = vec![vec![]; program.buffers.len()];
-        Self { program, clocks: vec![vec![0; queues]; queues], signals: HashMap::new(), accesses }
+        Self { program, clocks: vec![vec![0; queues]; queues], signals: HashMap::new(), accesses, wave: None }
     }
 
     fn step(&mut self, step: &Step) -> Result<(), String> {
@@ -139,7 +141,10 @@ impl<'a> Checker<'a> {
                 for (param, &arg) in params.iter().zip(args) {
                     self.access(queue, arg, param.written, local)?;
                     let covered = match (param.extent, self.program.buffer(arg.buffer).contents) {
-                        (Extent::Table, contents) => matches!(contents, Contents::Table { .. }) && !param.written,
+                        (Extent::Table, Contents::Table { wave }) => {
+                            !param.written && (self.wave.is_none() || wave == self.wave)
+                        }
+                        (Extent::Table, _) => false,
                         (Extent::PerPage(bytes), contents) => contents == Contents::Cache && bytes <= arg.len_bytes,
                         (Extent::PerSlot(bytes), contents) => contents == Contents::State && bytes <= arg.len_bytes,
                         (Extent::Bytes(bytes), _) => bytes <= arg.len_bytes && bytes <= u64::from(u32::MAX),
@@ -174,7 +179,8 @@ impl<'a> Checker<'a> {
                 let signal = self.signals.get(&flag).ok_or_else(|| format!("would deadlock on flag {}", flag.0))?;
                 self.clocks[queue].iter_mut().zip(signal).for_each(|(own, &seen)| *own = seen.max(*own));
             }
-            Action::Wave(_) | Action::ForLogits(_) if step.queue == Queue::Host => {}
+            Action::Wave(wave) if step.queue == Queue::Host => self.wave = wave,
+            Action::ForLogits(_) if step.queue == Queue::Host => {}
             Action::Wave(_) | Action::ForLogits(_) => return Err("gives a GPU a mark that is for the host".into()),
         }
         Ok(())

@@ -67,6 +67,9 @@ pub struct Summary {
     /// The most tokens of a prompt that one step reads.
     #[serde(default = "default_chunk")]
     pub prefill_chunk: usize,
+    /// Up to so many tokens are read in short chunks.
+    #[serde(default = "default_chunk")]
+    pub long_chunks_above: usize,
     /// What decoding is predicted to spend the most time waiting for, in words.
     pub bottleneck: String,
     /// Longer contexts that could be compiled for, each with the speed of decoding that is predicted then.

@@ -195,10 +195,9 @@ pub enum Action {
 
 /// How many of the `left` rows of a prompt a step should take, where chunks may be `short` or `long`.
 ///
-/// A long chunk fetches all the cold weights, which a short one leaves partly to the CPU. So a little more than one short chunk
-/// is quicker as two.
-pub fn chunk_rows(left: usize, [short, long]: [usize; 2]) -> usize {
-    left.min(if left.min(long) > short + short / 2 { long } else { short })
+/// A long chunk fetches all the cold weights, which a short one leaves partly to the CPU. So it pays only `above` some length.
+pub fn chunk_rows(left: usize, [short, above, long]: [usize; 3]) -> usize {
+    left.min(if left.min(long) > above { long } else { short })
 }
 
 impl Buffer {

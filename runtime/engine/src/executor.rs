@@ -67,6 +67,7 @@ impl Engine {
             decode_rows: decoding[decoding.len() - 1].rows,
             prefill_rows: prefill[0].rows,
             long_rows: prefill[prefill.len() - 1].rows,
+            long_above: artifact.manifest().summary.long_chunks_above,
         };
         let pin_limit = if cards.is_some() { gpu::pin_limit(settings)? } else { 0 };
         // A simulation has no link to balance, and should give the same results each time.

@@ -31,12 +31,14 @@ pub struct Limits {
     pub prefill_rows: usize,
     /// The most in a long one, which brings the cold weights over the link only once. Without those, it is the same.
     pub long_rows: usize,
+    /// Up to so many rows are quicker in short chunks.
+    pub long_above: usize,
 }
 
 impl Limits {
     /// How many of the rows that are left of a prompt its next step should take.
     pub fn chunk_rows(&self, left: usize) -> usize {
-        artifact::chunk_rows(left, [self.prefill_rows, self.long_rows])
+        artifact::chunk_rows(left, [self.prefill_rows, self.long_above, self.long_rows])
     }
 }
 

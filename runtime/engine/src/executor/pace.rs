@@ -12,6 +12,8 @@ use super::Engine;
 const INTERVAL: Duration = Duration::from_millis(200);
 /// With no work, the CPU shows nothing. So its pace is taken to grow by this much in each interval, until it gets some.
 const RECOVERY: f32 = 1.25;
+/// What was seen this long ago says nothing of who has the cores now, and the plan's figure holds again.
+const MEMORY: Duration = Duration::from_secs(60);
 /// No CPU is faster.
 const FASTEST: f32 = 1e12;
 
@@ -40,10 +42,11 @@ impl Pace {
     }
 
     /// Ends an interval, by which the CPU has read so much since loading.
-    fn settle(&mut self, all_bytes: u64) {
+    fn settle(&mut self, all_bytes: u64, lasted: Duration) {
         let (bytes, before) = (all_bytes - self.bytes_before, self.bytes_per_second);
         let seen = bytes as f32 / self.busy.as_secs_f32();
         self.bytes_per_second = match bytes {
+            _ if lasted >= MEMORY => 0.0,
             0 => FASTEST.min(RECOVERY * before),
             _ if before == 0.0 => seen,
             _ => (seen * before).sqrt(),
@@ -56,9 +59,10 @@ impl Engine {
     /// Comes before a step.
     pub(super) fn follow_pace(&mut self) -> Result<(), String> {
         let Pace { is_fixed, busy, started, .. } = self.pace;
-        if !is_fixed && !busy.is_zero() && started.elapsed() >= INTERVAL {
+        let lasted = started.elapsed();
+        if !is_fixed && lasted >= if busy.is_zero() { MEMORY } else { INTERVAL } {
             let traffic = self.expert_traffic().map_err(|error| error.to_string())?;
-            self.pace.settle(traffic.unwrap_or_default().cpu_bytes);
+            self.pace.settle(traffic.unwrap_or_default().cpu_bytes, lasted);
         }
         Ok(())
     }
@@ -74,7 +78,7 @@ mod tests {
         let mut after = |bytes: u64, intervals: usize| {
             for _ in 0..intervals {
                 (pace.busy, all_bytes) = (Duration::from_millis(100), all_bytes + bytes);
-                pace.settle(all_bytes);
+                pace.settle(all_bytes, INTERVAL);
             }
             (pace.bytes_per_second / 1e9).round()
         };
@@ -84,5 +88,7 @@ mod tests {
         assert_eq!(after(200_000_000, 6), 2.0);
         assert_eq!(after(0, 7), 10.0);
         assert_eq!(after(0, 1000), 1000.0);
+        pace.settle(all_bytes + 1, MEMORY);
+        assert_eq!(pace.bytes_per_second, 0.0);
     }
 }

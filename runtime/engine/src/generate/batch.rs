@@ -211,7 +211,7 @@ impl Batch {
         } else {
             self.prefill_turn += 1;
             let index = prefilling[self.prefill_turn % prefilling.len()];
-            let rows = self.chunk_rows(&self.running[index]);
+            let rows = self.chunk_rows(index);
             self.decodes_owed = if rows < self.running[index].pending() { DECODES_PER_CHUNK } else { 0 };
             vec![Share::new(index, rows)]
         };
@@ -259,13 +259,15 @@ impl Batch {
     }
 
     /// A chunk that reaches neither a mark nor the prompt's end ends with a page, so that others can share all of it. While
-    /// other sequences run, it is no longer than they can wait.
-    fn chunk_rows(&self, sequence: &Sequence) -> usize {
+    /// other replies are under way or about to begin, it is no longer than they can wait.
+    fn chunk_rows(&self, index: usize) -> usize {
+        let sequence = &self.running[index];
         let to_marks = sequence.marks.iter().map(|mark| mark.saturating_sub(sequence.lease.stored));
         let left = to_marks.filter(|&rows| rows > 0).fold(sequence.pending(), usize::min);
         let Limits { prefill_rows, long_rows, page_tokens, .. } = self.limits;
+        let waits = |(other, sequence): (usize, &Sequence)| other != index && sequence.pending() <= prefill_rows;
         let bearable = match self.prefill_row_time {
-            _ if self.running.len() == 1 => long_rows,
+            _ if !self.running.iter().enumerate().any(waits) => long_rows,
             Some(each) => (LONGEST_PAUSE.div_duration_f64(each) as usize).max(prefill_rows.div_ceil(4)),
             None => prefill_rows,
         };

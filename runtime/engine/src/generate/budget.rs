@@ -56,6 +56,7 @@ mod tests {
             decode_rows: 8,
             prefill_rows: 64,
             long_rows: 64,
+            long_above: 64,
         };
         let divide = |given: Option<u64>, available_mib: u64, state_mib: usize, is_cache_on_host| {
             let footprint =

@@ -27,6 +27,7 @@ const LIMITS: Limits = Limits {
     decode_rows: 3,
     prefill_rows: 10,
     long_rows: 10,
+    long_above: 12,
 };
 
 const RECURRENT: Limits = Limits { slots: 3, ..LIMITS };
@@ -580,7 +581,7 @@ fn a_failed_load_is_reported_as_it_was_worded() {
 }
 
 #[test]
-fn a_prompt_takes_long_chunks_only_while_it_is_long_and_alone() {
+fn a_prompt_takes_long_chunks_only_while_it_is_long_and_no_reply_waits() {
     let (generator, probe) = start(Limits { prefill_rows: 8, long_rows: 32, ..LIMITS }, Options::default());
     let lengths = || Vec::from_iter(probe.steps.lock().unwrap().drain(..).map(|rows| rows.len()));
     cached(&generator, &[1; 76], 1);
@@ -589,4 +590,6 @@ fn a_prompt_takes_long_chunks_only_while_it_is_long_and_alone() {
     assert_eq!(lengths(), [14]);
     run_together(&generator, &[(vec![3], 100), (vec![4; 76], 1)]);
     assert_eq!(lengths().into_iter().max(), Some(8));
+    run_together(&generator, &[(vec![5; 96], 1), (vec![6; 96], 1)]);
+    assert_eq!(lengths(), [32; 6]);
 }

@@ -77,6 +77,7 @@ impl Stepper for Model {
             decode_rows: 4,
             prefill_rows: 64,
             long_rows: 64,
+            long_above: 64,
         }
     }
 

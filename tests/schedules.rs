@@ -52,7 +52,7 @@ fn random_target(random: &mut StdRng) -> Target {
     // A target's cards share one back end.
     profiles.retain(|card| card.dialect.is_none());
     let card = |_| Card {
-        budget_bytes: *[16, 36, 44, 56, 72, 128, 4096].choose(random).unwrap() << 20,
+        budget_bytes: *[32, 52, 60, 72, 88, 144, 4096].choose(random).unwrap() << 20,
         link_gbps: random.random_range(0.5..40.0),
         ..profiles.choose(random).unwrap().clone()
     };

@@ -16,9 +16,9 @@ fn spec() -> Spec {
     Spec { layers: 2, experts: 44, experts_used: 2, types: vec!["Q8_0"], ..spec }
 }
 
-/// So many cards on slow links, beside a host with these lines in its table.
+/// So many cards whose slow links are what limits them, beside a host with these lines in its table.
 fn beside(host: &str, card: &str, count: usize) -> Way {
-    let cards = format!("[[gpu]]\nname = '{card}'\nlink_gbps = 0.5\n").repeat(count);
+    let cards = format!("[[gpu]]\nname = '{card}'\nmemory_gbps = 100\nlink_gbps = 0.5\n").repeat(count);
     described(&format!("[host]\n{host}\n{cards}")).hot(0.2)
 }
 

@@ -134,11 +134,11 @@ def save_tokenizer(folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def convert(folder: Path, architecture: str) -> None:
+def convert(folder: Path, architecture: str, out: Path | None = None, block: str = "without") -> None:
     """The converter knows only published vocabularies, so this writes the keys of ours."""
     kind = conversion.get_model_class(architecture)
-    kind.no_mtp = True
-    converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"))
+    kind.no_mtp, kind.mtp_only = block == "without", block == "only"
+    converter = kind(folder, gguf.LlamaFileType.ALL_F32, out or folder.with_suffix(".gguf"))
 
     def set_vocab(writer: Any) -> None:
         writer.add_tokenizer_model("gpt2")
@@ -152,7 +152,7 @@ def convert(folder: Path, architecture: str) -> None:
     converter.write()
 
 
-def make(folder: Path, model_type: str, settings: dict[str, Any]) -> None:
+def make(folder: Path, model_type: str, settings: dict[str, Any]) -> Any:
     torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(COMMON | settings)))
     kind = transformers.AutoModelForCausalLM
@@ -174,12 +174,58 @@ def make(folder: Path, model_type: str, settings: dict[str, Any]) -> None:
     # llama.cpp's converter leaves out these windows, and gives a wrapped model the same file as a bare one.
     if not folder.name.endswith(("-window", "-vision")):
         convert(folder, type(model).__name__)
+    return model
+
+
+def make_assistant(folder: Path, model: Any, settings: dict[str, Any]) -> None:
+    """Its logits are of a first guess at each position, and then of three more after the last, as `generate` makes them."""
+    own = dict(hidden_size=32, hidden_size_per_layer_input=0, vocab_size_per_layer_input=0, enable_moe_block=False)
+    text = json.loads(json.dumps(COMMON | settings | own)) | dict(num_kv_shared_layers=4, final_logit_softcapping=None)
+    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=SHAPE["hidden_size"])
+    assistant = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    randomise(assistant)
+    tokens, given, rows = torch.randint(3, VOCABULARY, (1, 43)), 40, []
+    for index in range(1, tokens.shape[1]):
+        if index < given:
+            ran = model(tokens[:, :index], output_hidden_states=True, return_shared_kv_states=True)
+            state, position, shared = ran.hidden_states[-1][:, -1:], index, dict(ran.shared_kv_states)
+            shared["sliding_attention"] = [kept[:, :, -settings["sliding_window"] :] for kept in shared["sliding_attention"]]
+        pair = torch.cat([model.get_input_embeddings()(tokens[:, index : index + 1]), state], dim=-1)
+        guess = assistant(inputs_embeds=pair, position_ids=torch.tensor([[position]]), shared_kv_states=shared)
+        state = guess.last_hidden_state
+        rows.append(guess.logits[0, 0].tolist())
+    assistant.save_pretrained(folder)
+    save_tokenizer(folder)
+    folder.with_suffix(".logits.json").write_text(json.dumps({"tokens": tokens[0].tolist(), "logits": dict(enumerate(rows))}))
+    convert(folder, type(assistant).__name__)
+
+
+def make_block(folder: Path) -> None:
+    """`transformers` has no block that drafts, so the last layer's weights are saved again as one, with its own added."""
+    settings = dict(head_dim=32, full_attention_interval=3, linear_key_head_dim=32, linear_value_head_dim=32)
+    model = make(folder, "qwen3_5_text", settings | dict(linear_num_key_heads=2, linear_num_value_heads=2))
+    weights, width = safetensors.load_file(folder / "model.safetensors"), SHAPE["hidden_size"]
+    block = {f"mtp.layers.0.{name.split('.2.')[1]}": -tensor for name, tensor in weights.items() if ".2." in name}
+    block |= {f"mtp.{name}.weight": torch.rand(width) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    block["mtp.fc.weight"] = 0.1 * torch.randn(width, 2 * width)
+    safetensors.save_file({name: tensor.clone() for name, tensor in (weights | block).items()}, folder / "model.safetensors")
+    apart = folder.parent / "apart"
+    apart.mkdir()
+    folder.with_suffix(".gguf").rename(apart / "qwen35.gguf")
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"mtp_num_hidden_layers": 1}))
+    convert(folder, type(model).__name__, block="with")
+    convert(folder, type(model).__name__, apart / "mtp-qwen35-F32.gguf", "only")
 
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     transformers.logging.disable_progress_bar()
+    drafters = Path(sys.argv[2]) / "drafters.d"
+    make_block(drafters / "qwen35")
     for name, model_type, settings in MODELS:
-        make(Path(sys.argv[2]) / name, model_type, settings)
+        model = make(Path(sys.argv[2]) / name, model_type, settings)
+        if model_type == "gemma4_text":
+            make_assistant(drafters / name, model, settings)
         if name in WRAPPED:
             make(Path(sys.argv[2]) / f"{name}-vision", model_type, settings)

@@ -20,4 +20,4 @@ HF_HUB_OFFLINE=1 "$work/python/bin/python" .ci/families.py "$work/llama.cpp" "$w
 
 export POWERINFER_MADE=$work/models XDG_RUNTIME_DIR=$work GALLIVM_PERF=nopt
 VK_ICD_FILENAMES=$(echo /usr/share/vulkan/icd.d/lvp_icd.*json) \
-    cargo test --locked --test accuracy -- --ignored families::made_ --skip real_gpu --show-output
+    cargo test --locked --test accuracy -- --ignored ::made_ --skip real_gpu --show-output

@@ -243,9 +243,27 @@ class Qwen3Next(Decoder):
         yield from self.gated_ffn("_shexp", experts.width)
 
 
+@dataclass(frozen=True, kw_only=True)
 class Qwen35(Qwen3Next):
+    # Whether one more block follows the layers, and drafts.
+    drafts: bool = False
+
+    def is_recurrent(self, index: int) -> bool:
+        return index < self.layers and super().is_recurrent(index)
+
     def own_keys(self) -> Keys:
-        return {**super().own_keys(), "rope.dimension_sections": [11, 11, 10, 0]}
+        keys: Keys = {**super().own_keys(), "rope.dimension_sections": [11, 11, 10, 0]}
+        if self.drafts:
+            keys["attention.recurrent_layers"] = [self.is_recurrent(index) for index in range(self.layers + 1)]
+            keys |= {"block_count": self.layers + 1, "nextn_predict_layers": 1}
+        return keys
+
+    def tensors(self) -> Tensors:
+        yield from super().tensors()
+        if self.drafts:
+            norms = [norm(f"nextn.{name}", self.width) for name in ("enorm", "hnorm", "shared_head_norm")]
+            block = [matrix("nextn.eh_proj", self.width, 2 * self.width), *norms, *self.layer(self.layers)]
+            yield from (replace(tensor, name=f"blk.{self.layers}.{tensor.name}") for tensor in block)
 
     def delta_rates(self) -> Tensors:
         yield matrix("ssm_beta", self.delta_value_heads, self.width)

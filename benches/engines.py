@@ -88,8 +88,8 @@ class Ours:
             for heading, table in tables:
                 print(heading, *(f"{key} = {json.dumps(value)}" for key, value in table.items()), sep="\n", file=file)
         flags = ["--target", target, "--ctx", row.context, "--json", "-o", self.artifact, *row.compile_flags]
-        # Like llama.cpp, it leaves room for the sequences that run. Speculation needs a slot of state more.
-        flags += ["--parallel", row.sequences + (row.text is not None)]
+        # Like llama.cpp, it leaves room for the sequences that run.
+        flags += ["--parallel", row.sequences]
         done = run([self.folder / "powerinfer-compile", model, *flags])
         if done.returncode != 0:
             raise complaint(done)

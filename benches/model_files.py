@@ -26,12 +26,13 @@ class ModelFiles:
             return self.given[row.model]
         whole = SHAPES[row.model].layers
         layers = min(row.layers or whole, self.most_layers or whole)
-        parts = [row.model, row.layer_type, f"{layers}-layers" if layers < whole else None, "random.gguf"]
-        path = self.work / "-".join(filter(None, parts))
+        parts = [row.model, row.layer_type, f"{layers}-layers" if layers < whole else None]
+        path = self.work / "-".join(filter(None, [*parts, "mtp" if row.round_goal else None, "random.gguf"]))
         if not path.exists():
             for earlier in self.work.glob("*-random.gguf"):
                 earlier.unlink()
             kind = ["--type", row.layer_type] if row.layer_type else []
+            kind += ["--mtp"] if row.round_goal else []
             done = run([sys.executable, WRITER, row.model, path, "--layers", layers, *kind])
             if done.returncode != 0:
                 raise complaint(done)

@@ -5,6 +5,8 @@ from typing import Any
 
 Json = dict[str, Any]
 PHASES = ("decode", "prefill")
+# Random weights guess nothing right, so a speed with guesses rests on this share.
+ACCEPTANCE = 0.8
 
 
 def ratio(phase: Json) -> float | None:
@@ -35,6 +37,13 @@ def cells(row: Json, name: str) -> list[str]:
     return [speed(phase["ours"]), speed(phase.get("other")), f"{times:.2f}×" if times else "", verdict]
 
 
+def of_round(figures: Json, plain_tps: float) -> str:
+    cost, goal = figures["cost"], figures["goal"]
+    tokens = sum(ACCEPTANCE**right for right in range(figures["guesses"] + 1))
+    projected = f"with {ACCEPTANCE:.0%} of guesses right, that projects to {speed(plain_tps * tokens / cost)} tokens a second"
+    return f"a round costs {cost:.2f} plain steps ({'met' if cost <= goal else 'short'}: at most {goal}); {projected}"
+
+
 def table(results: Json) -> str:
     heads = ["Work", "File", "Cores", "Decode", "Other", "Ratio", "Goal", "Prefill", "Other", "Ratio", "Goal"]
     lines, notes = [[*heads, "Share of bandwidth"], ["---"] * (len(heads) + 1)], []
@@ -49,6 +58,7 @@ def table(results: Json) -> str:
         )
         flags = dict.fromkeys(f"`{row[name]['flags']}`" for name in PHASES if "flags" in row.get(name, {}))
         notes += [f"{row['name']}: llama.cpp did best with {', and in prefill with '.join(flags)}"] if flags else []
+        notes += [f"{row['name']}: {of_round(row['round'], row['decode']['ours'])}"] if "round" in row else []
         if row.get("is_speculation"):
             notes.append(f"{row['name']}: {row['ours']['cpu_speedup']:.2f}× by CPU time")
         notes += [f"{row['name']}: failed: {row['failed']}"] if "failed" in row else []

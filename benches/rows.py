@@ -44,6 +44,8 @@ class Row:
     enough_bandwidth: float | None = None
     # In `prompts`. With it, the row measures speculation.
     text: str | None = None
+    # With this, the file has a block that drafts, and a round of guesses is to cost at most so many plain steps.
+    round_goal: float | None = None
 
 
 def on_cpu(name: str, work: str, model: str, decode_goal: float | None, prefill_goal: float | None) -> Row:
@@ -107,6 +109,13 @@ def speculation(kind: str, work: str, goal: float, *flags: str) -> list[Row]:
     cpu = on_cpu(f"speculation-{kind}-cpu", f"speculation, {work}, CPU", TRAINED, goal, None)
     cpu = replace(cpu, peer_settings=(), text=f"{kind}.txt", generate=300, bench_flags=flags)
     return [cpu, replace(cpu, name=f"speculation-{kind}-gpu", work=f"speculation, {work}, GPU", on_gpu=True, cores=4)]
+
+
+def rounds(name: str, model: str, gib: float, guesses: int, goal: float, *flags: str) -> Row:
+    work = ", ".join([f"{model} in {gib} GiB", f"{guesses} guesses", *flags])
+    row = Row(f"round-{name}-{gib}gib{'-no-stream' if flags else ''}", work, model, None, None, (), gpu_gib=gib)
+    drafting = ("--draft-tokens", str(guesses))
+    return replace(row, generate=tokens_for(model) // 2, compile_flags=flags, bench_flags=drafting, round_goal=goal)
 
 
 # Older releases of llama.cpp lack some of these. A setting that a build refuses is reported and passed over.
@@ -180,6 +189,8 @@ ROWS = [
     replace(
         on_cpu("cpu-portable", f"{EIGHT}, CPU alone, portable", EIGHT, 1.1, 1.0), peer="portable", cpu_path="portable"
     ),
+    *(rounds("27b", LARGE, gib, 3, 1.35, *flags) for gib in (7.5, 11.3) for flags in ((), ("--no-stream",))),
+    rounds("35b", EXPERTS, 7.5, 2, 1.8),
     *speculation("edit", "editing code", 1.5),
     *speculation("prose", "writing prose", 0.97, "--temperature", "0.8"),
 ]

@@ -175,6 +175,10 @@ class Bench:
             if not (row.on_gpu or ours["same_reply"]):
                 result["failed"] = "the reply with guesses was not the reply without"
             return result | {"is_speculation": True, "decode": decode}
+        if row.round_goal:
+            if "round_cost" not in ours:
+                raise Failure("no round was timed")
+            result["round"] = {"guesses": ours["draft_tokens"], "cost": ours["round_cost"], "goal": row.round_goal}
         for phase, goal in (("decode", row.decode_goal), ("prefill", row.prefill_goal)):
             key = f"{phase}_tps"
             result[phase] = {"ours": ours[key], "goal": goal}

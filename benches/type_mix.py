@@ -19,6 +19,7 @@ def favoured(count: int) -> list[int]:
 def in_six_bits(model: Decoder, names: list[str]) -> set[str]:
     # Values are counted among the layers that have them, and `down` among all layers.
     values = [name for name in names if name.endswith((".attn_v.weight", ".attn_qkv.weight"))]
+    values = [name for name in values if not name.startswith(f"blk.{model.layers}.")]
     downs = tuple(f"blk.{layer}.ffn_down" for layer in favoured(model.layers))
     chosen = {values[place] for place in favoured(len(values))} | {name for name in names if name.startswith(downs)}
     return chosen | set(TABLES if model.is_tied else ["output.weight"])

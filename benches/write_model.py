@@ -12,7 +12,7 @@ from string import ascii_lowercase
 
 import gguf
 import numpy as np
-from architectures import Decoder, Value
+from architectures import Decoder, Qwen35, Value
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType
 from random_weights import CODED, Weights
@@ -35,6 +35,7 @@ class Options:
     layer_type: Type | None = None
     skew: float = 0.6
     seed: int = 0
+    drafts: bool = False
 
 
 def add_key(writer: gguf.GGUFWriter, key: str, value: Value) -> None:
@@ -109,6 +110,8 @@ def write_data(path: Path, types: dict[Tensor, Type], weights: Weights, *, is_ho
 
 def write(shape: str, path: Path, options: Options) -> None:
     model = replace(SHAPES[shape], layers=options.layers or SHAPES[shape].layers)
+    if isinstance(model, Qwen35):
+        model = replace(model, drafts=options.drafts)
     types = mix(model, options.layer_type)
     needed = sum(size_bytes(tensor, kind) for tensor, kind in types.items())
     free = shutil.disk_usage(path.parent).free
@@ -135,7 +138,10 @@ def arguments() -> argparse.Namespace:
     add("--type", choices=CODED, metavar="TYPE", help=f"for all the layers' matrices: {', '.join(CODED)}")
     add("--skew", type=float, default=Options.skew, help="how much routers favour some experts (default: %(default)s)")
     add("--seed", type=int, default=Options.seed, metavar="N", help="(default: %(default)s)")
+    add("--mtp", action="store_true", help="add Qwen3.5's block that drafts")
     args = parser.parse_args()
+    if args.mtp and not isinstance(SHAPES[args.shape], Qwen35):
+        parser.error(f"{args.shape} has no block that drafts; leave out --mtp")
     most = SHAPES[args.shape].layers
     if args.layers is not None and not 1 <= args.layers <= most:
         parser.error(f"--layers takes 1 to {most} for {args.shape}, not {args.layers}")
@@ -151,7 +157,7 @@ def arguments() -> argparse.Namespace:
 def main() -> None:
     args = arguments()
     layer_type = Type[args.type] if args.type else None
-    write(args.shape, args.output, Options(args.layers, args.hollow, layer_type, args.skew, args.seed))
+    write(args.shape, args.output, Options(args.layers, args.hollow, layer_type, args.skew, args.seed, args.mtp))
 
 
 if __name__ == "__main__":

@@ -87,11 +87,24 @@ fn contexts(graph: &Graph, options: &Options) -> Result<Vec<usize>, CompileError
     }
 }
 
+fn wants_drafter(staged: &Staged<'_>) -> bool {
+    staged.graph.entries.draft.as_ref().is_some_and(|draft| draft.is_wanted)
+}
+
+/// Fits a plan, with the drafter if that is asked for or worth its memory.
+fn fit_with_drafter(staged: &Staged<'_>, placer: &Placer<'_>) -> Option<(Plan, Lowered)> {
+    let usual = fit(staged, placer, wants_drafter(staged))?;
+    let pays =
+        |(plan, _): &(Plan, Lowered)| plan.best_round().is_some_and(|(_, seconds)| seconds < usual.0.decode_seconds());
+    let is_open = staged.draft.is_some() && usual.0.draft.is_none();
+    Some(is_open.then(|| fit(staged, placer, true)).flatten().filter(pays).unwrap_or(usual))
+}
+
 /// Fits a plan, and then the same with the longest chunks that are worth their memory.
 fn fit_with_chunks(staged: &Staged<'_>, placer: &Placer<'_>) -> Option<(Plan, Lowered)> {
-    let (plan, lowered) = fit(staged, placer)?;
+    let (plan, lowered) = fit_with_drafter(staged, placer)?;
     let can_run = |(long, lowered): &(Plan, Lowered)| long.allows_long_chunks() && has_portable_grids(&lowered.program);
-    let with = |chunk: usize| fit(staged, &Placer { chunk, ..placer.clone() }).filter(can_run);
+    let with = |chunk: usize| fit(staged, &Placer { chunk, ..placer.clone() }, plan.draft.is_some()).filter(can_run);
     let pays = |(long, _): &(Plan, Lowered)| {
         SPEED_KEPT_BY_CHUNKS * long.decode_seconds() <= plan.decode_seconds()
             && long.prefill_tps(long.chunk) > plan.prefill_tps(long.chunk)
@@ -109,11 +122,14 @@ fn has_portable_grids(program: &Program) -> bool {
     kernels.all(|kernel| kernel.ir.shape.grid.iter().all(|&count| count <= VULKAN_WORKGROUPS))
 }
 
-/// Places and lowers in turn, until the room left for scratch and staging is what they take.
-fn fit(staged: &Staged<'_>, placer: &Placer<'_>) -> Option<(Plan, Lowered)> {
+/// Places and lowers in turn, until the room left for scratch, staging and any drafter is what they take.
+fn fit(staged: &Staged<'_>, placer: &Placer<'_>, drafts: bool) -> Option<(Plan, Lowered)> {
     let mut overheads = vec![0; placer.cards.len()];
     loop {
-        let plan = placer.place(&overheads)?.with_lookahead(placer.profile, placer.options.predictor);
+        let mut plan = placer.place(&overheads)?.with_lookahead(placer.profile, placer.options.predictor);
+        if let Some(draft) = staged.draft.as_deref().filter(|_| drafts) {
+            plan = plan.with_drafter(staged, draft)?;
+        }
         let (lowered, mut fits) = (lower(staged, placer.profile, &plan), true);
         for (gpu, overhead) in overheads.iter_mut().enumerate() {
             let needed = lowered.program.gpu_bytes(gpu, plan.capacity);
@@ -139,7 +155,7 @@ fn does_not_fit(staged: &Staged<'_>, placer: &Placer<'_>) -> CompileError {
     let fits_in = |mib: u64| {
         let mut roomier = placer.clone();
         roomier.cards.iter_mut().for_each(|card| card.budget_bytes = card.budget_bytes.max(mib << 20));
-        fit(staged, &roomier).is_some()
+        fit(staged, &roomier, wants_drafter(staged)).is_some()
     };
     let smallest = placer.cards.iter().min_by_key(|card| card.budget_bytes).expect("any model fits on the CPU alone");
     let (mut short, mut enough) = (smallest.budget_bytes >> 20, (smallest.budget_bytes >> 19).max(64));
@@ -151,6 +167,7 @@ fn does_not_fit(staged: &Staged<'_>, placer: &Placer<'_>) -> CompileError {
         *(if fits_in(middle) { &mut enough } else { &mut short }) = middle;
     }
     let remedy = match placer.options.split {
+        _ if wants_drafter(staged) => "give it that much, lower --ctx, or use --draft none",
         Some(_) if placer.cards.len() > 1 => "give it that much, lower --ctx, or use --split auto",
         _ => "give it that much, lower --ctx, or use --target cpu",
     };

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use artifact::Artifact;
-use models::graph::Graph;
-use models::{Metadata, Model, Quant};
-use text::{Tokenizer, Vocabulary};
+use models::graph::{Graph, TensorId};
+use models::{Drafter, Metadata, Model, Quant};
+use text::{TokenType, Tokenizer, Vocabulary};
 
 use crate::pack::{Catalog, Unpacker};
 use crate::stored::{self, Stored};
@@ -35,7 +35,45 @@ impl Source {
             tracing::warn!("the model's own profile is not used: {error}");
             None
         });
-        Ok(Self { quant: quant_name::of(&model), model, profile, vocabulary })
+        let mut source = Self { quant: quant_name::of(&model), model, profile, vocabulary };
+        let own = Drafter::of(&source.model, path, quant).map_err(CompileError::from);
+        if let Err(error) = own.and_then(|own| own.map_or(Ok(()), |own| source.set_drafter(&own))) {
+            tracing::warn!("the drafter that comes with the model is not used: {error}");
+        }
+        Ok(source)
+    }
+
+    /// Takes it in place of any other, if its tokens are the model's. Those that either leaves unused may differ.
+    pub fn set_drafter(&mut self, drafter: &Drafter) -> Result<(), CompileError> {
+        if drafter.metadata().strings("tokenizer.ggml.tokens").is_some() {
+            let (own, other) = (Vocabulary::from_bytes(&self.vocabulary)?, read_vocabulary(drafter.metadata())?);
+            let is_used =
+                |vocabulary: &Vocabulary, id: usize| vocabulary.token_types.get(id) != Some(&TokenType::Unused);
+            let is_text =
+                |vocabulary: &Vocabulary, id: usize| vocabulary.token_types.get(id) == Some(&TokenType::Normal);
+            let differs = |&id: &usize| match (own.tokens.get(id), other.tokens.get(id)) {
+                (Some(a), Some(b)) => a != b && is_used(&own, id) && is_used(&other, id),
+                _ => is_text(&own, id) || is_text(&other, id),
+            };
+            if let Some(id) = (0..own.tokens.len().max(other.tokens.len())).find(differs) {
+                let spelled = |vocabulary: &Vocabulary| {
+                    vocabulary.tokens.get(id).map_or("missing".into(), |text| format!("{text:.40?}"))
+                };
+                let (name, model, theirs, ours) = (drafter.name(), &self.model.name, spelled(&other), spelled(&own));
+                return Err(CompileError::Option(format!(
+                    "{name:?} has another vocabulary than {model:?}: token {id} is {theirs} in it, and {ours} in the model; \
+                     give --draft a small model of the same family"
+                )));
+            }
+        }
+        Ok(self.model.set_drafter(drafter)?)
+    }
+
+    /// Has every plan use the drafter, whatever it predicts.
+    pub fn insist_on_drafter(&mut self) -> Result<(), CompileError> {
+        let lacking = "this model comes with no drafter; give --draft a file with one, or leave it out";
+        self.model.graph.entries.draft.as_mut().ok_or_else(|| CompileError::Option(lacking.into()))?.is_wanted = true;
+        Ok(())
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer, CompileError> {
@@ -54,6 +92,11 @@ impl Source {
         let profile = self.profile.as_ref().map(|profile| profile.stored().to_bytes()).unwrap_or_default();
         let mut hasher = blake3::Hasher::new();
         hasher.update(&described.expect("a graph holds only plain data")).update(&self.vocabulary).update(&profile);
+        // A drafter may come from other files than those that the model is known by.
+        for id in self.model.graph.own_tensors().len()..self.model.graph.tensors.len() {
+            let row = self.model.read_float_rows(TensorId(id as u32), 0..1);
+            row.iter().for_each(|weight| _ = hasher.update(&weight.to_le_bytes()));
+        }
         hasher.finalize()
     }
 

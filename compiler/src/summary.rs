@@ -1,9 +1,9 @@
 //! Describes a plan for the manifest.
 
-use artifact::{GpuSummary, LayerSummary, Program, Speeds, Stated, Summary};
+use artifact::{DrafterSummary, GpuSummary, LayerSummary, Program, Speeds, Stated, Summary};
 
 use crate::pack::{count, joined};
-use crate::plan::{Keeping, Kind, POSITION, Placement, Plan, Site, speed_ratio};
+use crate::plan::{ACCEPTANCE, Keeping, Kind, POSITION, Placement, Plan, Site, speed_ratio};
 use crate::stages::Staged;
 use crate::{CacheType, Options, PREFILL_ROWS, Predictor, Source, Split, Target};
 
@@ -62,7 +62,7 @@ pub(crate) fn summarise(
     Summary {
         model: source.model.name.clone(),
         architecture: graph.architecture.clone(),
-        parameters: graph.tensors.iter().map(|tensor| (tensor.rows * tensor.cols) as u64).sum(),
+        parameters: graph.own_tensors().iter().map(|tensor| (tensor.rows * tensor.cols) as u64).sum(),
         quant: source.quant.clone(),
         target: target.name.clone(),
         context,
@@ -75,6 +75,7 @@ pub(crate) fn summarise(
         hot_fraction: hot_bytes / f64::max(all_bytes, 1.0),
         profiled: source.profile.is_some(),
         predictor: plan.lookahead.map(|lookahead| lookahead.guesser),
+        drafter: graph.entries.draft.as_ref().map(|draft| drafter(&draft.name, plan)),
         predicted_decode_tps,
         predicted_prefill_tps: plan.prefill_tps(PREFILL_ROWS.min(context)),
         predicted_by_prompt: by_prompt(plan, context),
@@ -91,6 +92,17 @@ pub(crate) fn summarise(
         measured_read_fraction: fit.map(|fit| fit.read_fraction),
         layers,
         stated: stated(options),
+    }
+}
+
+fn drafter(name: &str, plan: &Plan) -> DrafterSummary {
+    let (tokens, seconds) = plan.best_round().unwrap_or((0, plan.decode_seconds()));
+    DrafterSummary {
+        name: name.into(),
+        tokens,
+        vocabulary: plan.draft.as_ref().map_or(0, |draft| draft.vocabulary()),
+        assumed_acceptance: ACCEPTANCE,
+        predicted_gain: plan.decode_seconds() / seconds,
     }
 }
 

@@ -9,6 +9,7 @@ pub mod interpreter;
 mod kernel;
 pub mod layout;
 mod nesting;
+pub mod picks;
 mod print;
 pub mod table;
 mod verify;

@@ -7,6 +7,8 @@
 pub const PAGE_TOKENS: usize = 32;
 /// The most rows whose logits one run of the output head computes.
 pub const MAX_WANTED: usize = 8;
+/// The most rows of a sequence that can be taken back.
+pub const MAX_GUESSES: usize = MAX_WANTED - 1;
 
 /// How many rows the step has. A kernel built for more rows leaves the others alone.
 pub const ROW_COUNT: usize = 0;
@@ -14,6 +16,8 @@ pub const ROW_COUNT: usize = 0;
 pub const WANTED_COUNT: usize = 1;
 /// As an `f32`, the bytes of experts that the CPU has lately computed in a second, or 0 to go by the plan.
 pub const CPU_PACE: usize = 2;
+/// A bit for each row of a step of decoding that may yet be taken back. They are the last of their sequences' rows.
+pub const TENTATIVE: usize = 3;
 /// The indices of the rows that want logits.
 pub const WANTED_ROWS: usize = 4;
 /// Where the first row starts.

@@ -26,6 +26,16 @@ pub struct Checkpoint {
     pub original_row_order: bool,
 }
 
+/// What a model's files are read for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reading {
+    Model,
+    /// The block in them that drafts. The checkpoint has no tensors if there is none.
+    Block,
+    /// All that they hold, to draft for another model.
+    Drafter,
+}
+
 /// A matrix in mapped files. Dimensions past the first all count as rows.
 #[derive(Clone, Debug)]
 pub struct StoredTensor {
@@ -174,6 +184,16 @@ impl StoredTensor {
             Self { runs: runs.collect(), rows: self.rows / 2, row_stride: 2 * self.row_stride, ..self.clone() }
         };
         self.run_rows().is_multiple_of(2).then(|| [0, 1].map(half))
+    }
+
+    /// Views of the left half of each row and of the right, if those are whole blocks.
+    pub(crate) fn halves(&self) -> Option<[Self; 2]> {
+        let (cols, is_plain) = (self.cols / 2, matches!(self.spread, Spread::Whole) && self.column_order.is_empty());
+        let row_bytes = self.stored_type.row_bytes(cols).filter(|_| is_plain && cols > 0 && 2 * cols == self.cols)?;
+        Some([0, row_bytes].map(|start| {
+            let runs = self.runs.iter().map(|run| Run { offset: run.offset + start, ..run.clone() });
+            Self { runs: runs.collect(), cols, row_bytes, ..self.clone() }
+        }))
     }
 
     /// A view in which each of so many matrices of floats has its rows as columns. A tensor that is not such matrices

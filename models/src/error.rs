@@ -68,6 +68,12 @@ pub enum ModelError {
     )]
     UnknownSetting { key: String, value: String },
 
+    #[error("this is a draft model, which only guesses tokens for another; give that model, and this as --draft")]
+    OnlyDrafts,
+
+    #[error("the drafter does not fit the model: {0}; give --draft one that was made for this model, or none")]
+    OtherDrafter(String),
+
     #[error("the model's shape is not supported: {0}; use another model")]
     UnsupportedShape(String),
 

@@ -4,14 +4,15 @@ use crate::Result;
 use crate::builder::Builder;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
-use crate::graph::ValueId;
+use crate::graph::{Graph, TensorId, ValueId};
 
 pub struct Family {
     pub types: &'static [ModelType],
     /// Adds the nodes, the last of which gives the logits.
     pub build: fn(&mut Builder) -> Result<ValueId>,
+    pub drafting: Drafting,
     /// The keys that it reads of those that other families must leave off. With `nextn_predict_layers`, the blocks that
-    /// this counts only draft, and are left out.
+    /// this counts only draft, and are read apart.
     pub features: &'static [&'static str],
     /// The starts of the names of GGUF tensors that change no logit of text.
     pub spare_tensors: &'static [&'static str],
@@ -23,6 +24,21 @@ pub struct Family {
     pub names: &'static [(&'static str, &'static str)],
     /// Does to a folder's tensors what llama.cpp's converter does.
     pub convert: fn(&mut Checkpoint) -> Result<()>,
+}
+
+/// Adds a drafter's nodes for the model with this graph, and gives its [`crate::graph::Draft::carry`].
+pub type BuildDraft = fn(&mut Builder, &Graph) -> Result<Option<TensorId>>;
+
+/// What a family has for guessing tokens.
+#[derive(Clone, Copy)]
+pub enum Drafting {
+    Nothing,
+    /// A block after the last layer, which a file may hold with the model or alone.
+    Block(BuildDraft),
+    /// A drafter of another family.
+    Assisted,
+    /// It is such a drafter, and no model.
+    Assistant(BuildDraft),
 }
 
 /// A `model_type` and its class in `transformers`, and its architecture in GGUF.
@@ -38,6 +54,7 @@ impl Family {
         Self {
             types,
             build,
+            drafting: Drafting::Nothing,
             features: &[],
             spare_tensors: &[],
             tidy: |_| Ok(()),

@@ -6,9 +6,11 @@
 mod builder;
 mod checkpoint;
 mod config;
+mod drafter;
 mod error;
 mod families;
 mod family;
+mod files;
 mod folder;
 pub mod gguf;
 pub mod graph;
@@ -24,6 +26,7 @@ pub mod synthetic;
 mod types;
 mod views;
 
+pub use drafter::Drafter;
 pub use error::ModelError;
 pub use folder::files as folder_files;
 pub use metadata::{Metadata, Value};

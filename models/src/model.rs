@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use kernels_ir::layout::Row;
 
-use crate::checkpoint::{StoredTensor, check_unchanged};
+use crate::checkpoint::{Reading, StoredTensor, check_unchanged};
+use crate::files::{name_of, read};
 use crate::graph::{Graph, TensorId};
-use crate::{Metadata, ModelError, Quant, families, folder, gguf};
+use crate::{Drafter, Metadata, ModelError, Quant, families};
 
 pub trait Weights: Send + Sync {
     /// Fills `out`, which was made by `Row::zeros` with the tensor's layout and width.
@@ -39,35 +40,45 @@ pub struct Model {
     /// Includes the tokenizer, the chat template and the sampling defaults.
     pub metadata: Metadata,
     weights: Box<dyn Weights>,
+    /// Those of a drafter from other files than the weights above.
+    drafting: Option<Vec<StoredTensor>>,
 }
 
 impl Model {
     /// `graph` must have passed [`Graph::validate`].
     pub fn new(name: String, graph: Graph, metadata: Metadata, weights: Box<dyn Weights>) -> Self {
-        Self { name, graph, metadata, weights }
+        Self { name, graph, metadata, weights, drafting: None }
     }
 
     /// Opens a GGUF file, the first part of a split one, or a safetensors folder. Only headers are read.
     ///
     /// `quant` applies to a folder alone, whose rows are quantised as they are read.
     pub fn open(path: &Path, quant: Quant) -> Result<Self, ModelError> {
-        let checkpoint = if path.is_dir() { folder::open(path, quant)? } else { gguf::parts::open(path)? };
+        let checkpoint = read(path, quant, Reading::Model)?;
         let (graph, tensors) = families::build(&checkpoint)?;
-        let name = match checkpoint.metadata.string("general.name").map(str::trim) {
-            Some(name) if !name.is_empty() => name.into(),
-            _ => path.file_stem().unwrap_or_default().to_string_lossy(),
-        };
-        let name = name.chars().filter(|c| !c.is_control()).take(200).collect();
-        Ok(Self::new(name, graph, checkpoint.metadata, Box::new(tensors)))
+        Ok(Self::new(name_of(&checkpoint, path), graph, checkpoint.metadata, Box::new(tensors)))
+    }
+
+    /// Takes the drafter in place of any that it has. After a failure it is as it was.
+    pub fn set_drafter(&mut self, drafter: &Drafter) -> Result<(), ModelError> {
+        let mut bare = self.graph.clone();
+        bare.drop_drafter();
+        let (graph, stored) = families::build_draft(&drafter.checkpoint, &bare, drafter.name.clone())?;
+        (self.graph, self.drafting) = (graph, Some(stored));
+        Ok(())
     }
 
     /// Fills `out`, which was made by `Row::zeros` with the tensor's layout and width.
     pub fn read_row(&self, id: TensorId, row: usize, out: &mut Row) {
-        self.weights.read_row(id, row, out);
+        match self.drafting.as_ref().zip(id.0.checked_sub(self.graph.own_tensors().len() as u32)) {
+            Some((drafting, own)) => drafting.read_row(TensorId(own), row, out),
+            None => self.weights.read_row(id, row, out),
+        }
     }
 
     /// Fails if the model's files have changed since they were opened. Whoever reads weights asks this afterwards.
     pub fn check_unchanged(&self) -> Result<(), ModelError> {
+        self.drafting.iter().try_for_each(Weights::check_unchanged)?;
         self.weights.check_unchanged()
     }
 

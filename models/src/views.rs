@@ -60,6 +60,18 @@ impl Checkpoint {
     }
 }
 
+/// Divides each matrix that reads two values side by side, and whose name ends so, into a `left` and a `right` one.
+pub fn halve(checkpoint: &mut Checkpoint, ending: &str) -> Result<()> {
+    let whole: Vec<_> =
+        checkpoint.tensors.extract_if(.., |name, _| name.ends_with(&format!("{ending}.weight"))).collect();
+    for (name, tensor) in whole {
+        let odd = || ModelError::UnsupportedShape(format!("the halves of {name:?} are not whole blocks"));
+        let named = ["left", "right"].map(|side| format!("{}{side}.weight", name.trim_end_matches("weight")));
+        checkpoint.tensors.extend(named.into_iter().zip(tensor.halves().ok_or_else(odd)?));
+    }
+    Ok(())
+}
+
 impl Layer<'_> {
     fn name(&self, part: &str) -> String {
         format!("{}{part}", self.prefix)

@@ -1,6 +1,7 @@
 //! `powerinfer bench`: times prefill and decoding on seeded random tokens, as `llama-batched-bench` does.
 
 mod reply;
+mod rounds;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use artifact::{Artifact, ByteSize};
-use engine::{Engine, Row, Settings, Stepper};
+use engine::{Engine, Row, Settings, Stepper, Wanted};
 use rand::rngs::StdRng;
 use rand::seq::{IndexedMutRandom, IndexedRandom};
 use rand::{Rng, SeedableRng};
@@ -68,6 +69,8 @@ struct Speeds {
     link_bytes_per_token: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     expert_hit_rate: Option<f64>,
+    #[serde(flatten)]
+    rounds: Option<rounds::Rounds>,
 }
 
 struct Bench {
@@ -80,21 +83,37 @@ struct Bench {
 
 impl Bench {
     /// Runs a step over random tokens at these sequences and positions. Logits are computed where `wanted` says.
-    fn step(&mut self, places: impl Iterator<Item = (usize, usize)>, wanted: impl Fn(usize) -> bool) -> Result<()> {
-        let vocabulary = self.engine.limits().vocabulary as u32;
+    fn step(
+        &mut self,
+        places: impl Iterator<Item = (usize, usize)>,
+        wanted: impl Fn(usize) -> bool,
+    ) -> Result<Vec<Row>> {
         let row = |(sequence, position): (usize, usize)| Row {
-            token: self
-                .topic
-                .choose(&mut self.random)
-                .copied()
-                .unwrap_or_else(|| self.random.random_range(0..vocabulary)),
+            token: self.token(),
             position: position as u32,
             sequence,
             wants_logits: wanted(position),
         };
         let (rows, pages): (Vec<Row>, Vec<&[u32]>) =
             (places.map(row).collect(), self.pages.iter().map(Vec::as_slice).collect());
-        Ok(self.engine.step(&rows, &pages, &mut |_, logits| _ = std::hint::black_box(logits))?)
+        self.engine.step(&rows, &pages, &mut |_, logits| _ = std::hint::black_box(logits))?;
+        Ok(rows)
+    }
+
+    fn token(&mut self) -> u32 {
+        let vocabulary = self.engine.limits().vocabulary as u32;
+        self.topic.choose(&mut self.random).copied().unwrap_or_else(|| self.random.random_range(0..vocabulary))
+    }
+
+    /// Has any drafter take in the rows of a chunk, as it does when it serves.
+    fn follow(&mut self, mut rows: Vec<Row>) -> Result<()> {
+        let Some(drafter) = self.engine.guessing().drafter.filter(|drafter| drafter.stores) else { return Ok(()) };
+        rows.iter_mut().for_each(|row| row.wants_logits = false);
+        let pages: Vec<&[u32]> = self.pages.iter().map(Vec::as_slice).collect();
+        for rows in rows.chunks(if drafter.reads_state { rows.len() } else { self.engine.limits().prefill_rows }) {
+            self.engine.draft(rows, &pages, Wanted::NOTHING)?;
+        }
+        Ok(())
     }
 
     /// Returns tokens a second.
@@ -104,7 +123,9 @@ impl Bench {
             let mut first = 0;
             while first < tokens {
                 let end = first + self.engine.limits().chunk_rows(tokens - first);
-                self.step((first..end).map(|position| (sequence, position)), |position| position + 1 == tokens)?;
+                let rows =
+                    self.step((first..end).map(|position| (sequence, position)), |position| position + 1 == tokens)?;
+                self.follow(rows)?;
                 first = end;
             }
         }
@@ -140,7 +161,8 @@ pub fn run(args: Args) -> Result<()> {
     }
     let engine = Engine::load(&artifact, &Settings { parallel: Some(args.parallel), ..args.load.settings() })?;
     let (limits, length) = (engine.limits(), args.prompt + args.generate);
-    let each = length.div_ceil(limits.page_tokens);
+    // A lone sequence goes on past its length, to time rounds of guesses.
+    let each = if args.parallel == 1 { limits.pages } else { length.div_ceil(limits.page_tokens) };
     ensure!(
         length <= limits.context && each * args.parallel <= limits.pages,
         "{} sequence(s) of {length} tokens do not fit in a context of {}; use fewer, or raise --ctx",
@@ -166,6 +188,9 @@ pub fn run(args: Args) -> Result<()> {
     let after = bench.engine.expert_traffic()?.unwrap_or_default();
 
     let (summary, tokens) = (&artifact.manifest().summary, (args.generate * args.parallel) as u64);
+    let guesses = args.load.draft_tokens.or(summary.drafter.as_ref().map(|drafter| drafter.tokens));
+    let guesses = guesses.filter(|&count| count > 0 && args.parallel == 1);
+    let rounds = guesses.map(|count| bench.rounds(count, length, args.generate)).transpose()?.flatten();
     let predicted = summary.predicted_for(args.prompt);
     let speeds = Speeds {
         prefill_tps,
@@ -178,6 +203,7 @@ pub fn run(args: Args) -> Result<()> {
         link_bytes_per_token: summary.link_bytes_per_token + (after.link_bytes - before.link_bytes) / tokens,
         expert_hit_rate: has_caches
             .then(|| 1.0 - (after.missed - before.missed) as f64 / (after.wanted - before.wanted) as f64),
+        rounds,
     };
     if args.json {
         return print(serde_json::to_string(&speeds)?);
@@ -191,6 +217,11 @@ pub fn run(args: Args) -> Result<()> {
         predicted.decode_tps
     ))?;
     print(format_args!("weights  {all} a token, of which the CPU reads {cpu} and the link carries {link}"))?;
+    if let Some(rounds::Rounds { draft_tokens, round_cost, drafting_cost }) = speeds.rounds {
+        print(format_args!(
+            "round    {draft_tokens} guesses cost {round_cost:.2} plain steps, {drafting_cost:.2} of it to make them"
+        ))?;
+    }
     speeds
         .expert_hit_rate
         .map_or(Ok(()), |rate| print(format_args!("experts  {:.1}% found in the cache", 100.0 * rate)))

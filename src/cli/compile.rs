@@ -4,11 +4,11 @@ pub mod earlier;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use artifact::{Artifact, ByteSize, Summary};
 use compiler::{Backend, CacheType, Compilation, Machine, Options, Predictor, Profile, Source, Split, Target};
-use models::Quant;
 use models::graph::Graph;
+use models::{Drafter, Quant};
 
 use super::{positive, print, progress, report, tokens};
 use crate::cache::names::{self, name_of};
@@ -62,6 +62,9 @@ pub struct Flags {
     /// Whether to guess experts a layer ahead: auto (where the profile shows a gain), on (its MLP), router, or off [default: auto]
     #[arg(long, value_name = "WHEN")]
     predictor: Option<Predictor>,
+    /// What guesses tokens: a small model with the same vocabulary, a drafter's file, none, or always [default: auto, the model's own where that is predicted to pay]
+    #[arg(long, value_name = "MODEL")]
+    draft: Option<String>,
     /// The type that safetensors are quantised to [default: Q8_0]
     #[arg(long, value_name = "TYPE")]
     quant: Option<Quant>,
@@ -163,9 +166,15 @@ impl Flags {
             );
             check(graph)
         };
+        let skips_drafter = !matches!(self.draft.as_deref(), None | Some("auto" | "always"));
         hub::resolve_for(
             model,
-            &hub::Purpose { artifacts, wants_safetensors: self.quant.is_some(), check_gguf: Some(&check) },
+            &hub::Purpose {
+                artifacts,
+                wants_safetensors: self.quant.is_some(),
+                skips_drafter,
+                check_gguf: Some(&check),
+            },
         )
     }
 
@@ -191,10 +200,31 @@ impl Flags {
         );
         let mut source = Source::open(path, self.quant.unwrap_or_default())?;
         self.stretch(&mut source.model.graph, context)?;
+        self.choose_drafter(&mut source)?;
         if !self.profile.is_empty() {
             source.profile = Some(Profile::read(&source.model, &self.profile)?);
         }
         Ok(source)
+    }
+
+    fn choose_drafter(&self, source: &mut Source) -> Result<()> {
+        match self.draft.as_deref().unwrap_or("auto") {
+            "auto" => source.model.graph.entries.draft.iter_mut().for_each(|own| own.is_wanted &= self.draft.is_none()),
+            "none" => source.model.graph.drop_drafter(),
+            "always" => source.insist_on_drafter()?,
+            model => {
+                let is_compiled = Artifact::is_one(Path::new(model)) || names::find(Path::new(model)).is_some();
+                ensure!(
+                    !is_compiled,
+                    "{model:?} is compiled already; give --draft its GGUF file, its folder or its repository"
+                );
+                let path = hub::resolve_for(model, &hub::Purpose { skips_drafter: true, ..Default::default() });
+                let drafter = path.and_then(|path| Ok(Drafter::open(&path, Quant::default())?));
+                source.set_drafter(&drafter.with_context(|| format!("cannot draft with {model:?}"))?)?;
+                source.insist_on_drafter()?;
+            }
+        }
+        Ok(())
     }
 
     pub fn options(&self, path: &Path, context: Option<usize>, parallel: Option<usize>) -> Result<Options> {

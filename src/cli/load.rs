@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use artifact::Artifact;
 use engine::{Devices, Engine, Settings};
+use kernels_ir::table::MAX_GUESSES;
 
 use super::{positive, tokens};
 
@@ -21,11 +22,25 @@ pub struct Flags {
     /// The card for each planned GPU, such as 0,1; or sim, the interpreter
     #[arg(long, env = "POWERINFER_DEVICES", value_name = "LIST", default_value = "auto")]
     devices: Devices,
+    /// Guesses that each step of a reply checks, from 0 to 7 [default: as many as prove fastest]
+    #[arg(long, env = "POWERINFER_DRAFT_TOKENS", value_name = "N", value_parser = guesses)]
+    pub draft_tokens: Option<usize>,
+}
+
+fn guesses(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|&count| count <= MAX_GUESSES);
+    count.ok_or_else(|| format!("give a whole number from 0 to {MAX_GUESSES}"))
 }
 
 impl Flags {
     pub fn settings(&self) -> Settings {
-        Settings { threads: self.threads, devices: self.devices.clone(), context: self.ctx, ..Settings::default() }
+        let Self { ctx: context, threads, devices, draft_tokens } = self.clone();
+        Settings { threads, devices, context, draft_tokens, ..Settings::default() }
+    }
+
+    /// The same under `--no-speculation`, if that is given.
+    pub fn settings_unless(&self, no_speculation: bool) -> Settings {
+        Settings { draft_tokens: if no_speculation { Some(0) } else { self.draft_tokens }, ..self.settings() }
     }
 
     pub fn load(&self, path: &Path) -> Result<(Arc<Artifact>, Engine)> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use artifact::{ByteSize, LayerSummary, Summary};
+use artifact::{ByteSize, DrafterSummary, LayerSummary, Summary};
 
 use super::advice;
 
@@ -98,6 +98,24 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
     let longer = summary.longer_contexts.iter().map(|(context, speed)| format!("{speed:.1} with --ctx {context}"));
     if !summary.longer_contexts.is_empty() {
         add("", format!("after a short prompt, it would write about {}", longer.collect::<Vec<_>>().join(", ")));
+    }
+    match &summary.drafter {
+        Some(DrafterSummary { name, tokens: 0, .. }) => {
+            add(
+                "drafter",
+                format!("{name} is not used, since it is not predicted to pay here; --draft always uses it"),
+            );
+        }
+        Some(DrafterSummary { name, assumed_acceptance, predicted_gain, .. }) => {
+            let share = 100.0 * assumed_acceptance;
+            add(
+                "drafter",
+                format!(
+                    "{name}; if {share:.0}% of its guesses are right, writing is {predicted_gain:.1} times as fast"
+                ),
+            );
+        }
+        None => {}
     }
     let advice = advice::of(summary);
     add("limited by", advice.limit);

@@ -43,7 +43,7 @@ pub struct Args {
     /// Makes sampling repeatable; -1 picks one
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     seed: Option<i128>,
-    /// Never check guesses from the context in a step, even where that is faster
+    /// Never check guessed tokens in a step, even where that is faster
     #[arg(long, env = "POWERINFER_NO_SPECULATION", value_parser = clap::builder::BoolishValueParser::new())]
     no_speculation: bool,
     #[command(flatten)]
@@ -63,7 +63,7 @@ pub fn run(args: Args) -> Result<()> {
         }
     }
     let path = up::artifact_or_compiled(&args.model, &args.compile, args.load.ctx, None)?;
-    let runner = Runner::start(Arc::new(Artifact::open(&path)?), args.load.settings())?;
+    let runner = Runner::start(Arc::new(Artifact::open(&path)?), args.load.settings_unless(args.no_speculation))?;
     let seed = args.seed.and_then(|seed| Sampling::seed_of(seed as i64));
     let speaker = Speaker {
         sampling: Sampling { seed, ..runner.sampling().with(&args.sampling.stated()) },

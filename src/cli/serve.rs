@@ -64,7 +64,7 @@ pub struct Flags {
     /// The most models in memory at once [default: as many as fit]
     #[arg(long, env = "POWERINFER_MAX_LOADED", value_name = "N", value_parser = positive)]
     max_loaded: Option<usize>,
-    /// Never check guesses from the context in a step, even where that is faster
+    /// Never check guessed tokens in a step, even where that is faster
     #[arg(long, env = "POWERINFER_NO_SPECULATION", value_parser = clap::builder::BoolishValueParser::new())]
     no_speculation: bool,
     /// Count which neurons or experts fire, and keep adding that to this profile; no text is stored
@@ -132,7 +132,8 @@ pub fn serve(served: Vec<Served>, flags: Flags) -> Result<()> {
             flags.record_profile.as_ref().map(|path| record::Recorder::start(&artifact, path)).transpose()?;
         let reports;
         (recorder, reports) = recording.unzip();
-        let settings = engine::Settings { parallel: flags.parallel, reports, ..flags.load.settings() };
+        let settings =
+            engine::Settings { parallel: flags.parallel, reports, ..flags.load.settings_unless(flags.no_speculation) };
         described.push(models::describe(served, artifact, settings, flags.disk_cache)?);
     }
     if described.len() > 1 {

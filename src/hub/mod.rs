@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use models::graph::Graph;
-use models::{Model, ModelError, Quant};
+use models::{Drafter, Model, ModelError, Quant};
 
 use cache::{RepoCache, Selection};
 use client::{Client, Listing, RemoteFile};
@@ -55,6 +55,8 @@ pub struct Purpose<'a> {
     pub artifacts: Option<&'a Path>,
     /// Whether to take safetensors from a repository that also has GGUF files.
     pub wants_safetensors: bool,
+    /// Whether to leave out the `mtp-*.gguf` that goes with it.
+    pub skips_drafter: bool,
     pub check_gguf: Option<CheckGraph<'a>>,
 }
 
@@ -77,7 +79,8 @@ pub fn resolve_for(model: &str, purpose: &Purpose) -> Result<PathBuf> {
     };
     fetch(&name, &settings, &|client, commit, files| {
         let outline = header::outline(client, commit, files)?;
-        purpose.check_gguf.map_or(Ok(()), |check| check(&outline.graph))
+        purpose.check_gguf.map_or(Ok(()), |check| check(&outline.graph))?;
+        Ok(!purpose.skips_drafter && Drafter::may_serve(&outline.graph.architecture))
     })
 }
 
@@ -103,7 +106,7 @@ pub fn resolve_without_download(model: &str) -> Result<PathBuf> {
         return Ok(model.into());
     }
     let name = RepoName::parse(model)?;
-    let cached = fetch(&name, &Settings { offline: true, ..Settings::from_environment()? }, &|_, _, _| Ok(()));
+    let cached = fetch(&name, &Settings { offline: true, ..Settings::from_environment()? }, &|_, _, _| Ok(false));
     cached.map_err(|_| {
         anyhow::anyhow!(
             "{name} is not downloaded yet, and --dry-run writes nothing; \

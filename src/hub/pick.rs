@@ -9,10 +9,10 @@ use super::header::is_refusal;
 use super::name::RepoName;
 use super::quants::{self, Candidate, DEFAULT};
 
-/// Judges a model's files at a commit, before they are downloaded.
-pub type Vet<'a> = &'a dyn Fn(&Client, &str, &[RemoteFile]) -> Result<()>;
+/// Judges a model's files at a commit, before they are downloaded, and says whether its drafter is wanted too.
+pub type Vet<'a> = &'a dyn Fn(&Client, &str, &[RemoteFile]) -> Result<bool>;
 
-/// The model's parts, in order. If no quant can run, the error is that of the nearest.
+/// The model's parts in order, and then any drafter. If no quant can run, the error is that of the nearest.
 pub fn pick(client: &Client, listing: &Listing, name: &RepoName, vet: Vet) -> Result<Vec<RemoteFile>> {
     let id = name.id();
     let mut refusals: Vec<anyhow::Error> = Vec::new();
@@ -22,9 +22,12 @@ pub fn pick(client: &Client, listing: &Listing, name: &RepoName, vet: Vet) -> Re
             Err(_) if !refusals.is_empty() => continue,
             Err(ambiguity) => return Err(ambiguity.into()),
         };
-        let vetted = describe(client, listing, &candidate, name).and_then(|files| {
+        let vetted = describe(client, listing, &candidate, name).and_then(|mut files| {
             let unused = || format!("{:?} of {id} is not downloaded", candidate.path);
-            vet(client, &listing.commit, &files).with_context(unused)?;
+            let wants_drafter = vet(client, &listing.commit, &files).with_context(unused)?;
+            if let Some(drafter) = candidate.drafter(&listing.files).filter(|_| wants_drafter) {
+                files.push(client.require(&listing.commit, drafter)?);
+            }
             Ok(files)
         });
         match vetted {

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use models::Drafter;
+
 use super::name::RepoName;
 
 pub const DEFAULT: &str = "Q4_K_M";
@@ -76,6 +78,13 @@ impl Candidate {
             || stem.contains("imatrix") && !is_quantised
     }
 
+    /// The `mtp-*.gguf` of its name, in the quant nearest to the default.
+    pub fn drafter<'a>(&self, files: &'a [String]) -> Option<&'a String> {
+        let name_of = |file: &'a String| file.rsplit('/').next().unwrap_or_default();
+        let own = files.iter().filter(|file| Drafter::is_named_for(name_of(file), self.stem()));
+        own.min_by_key(|file| nearness(quant_of(name_of(file)).map(str::to_ascii_uppercase).as_deref()))
+    }
+
     /// Its quant if that stands for it alone, or else its path.
     pub fn selector(&self, files: &[String]) -> String {
         let is_enough = |quant: &String| matching(candidates(files), quant) == std::slice::from_ref(self);
@@ -90,6 +99,11 @@ impl Candidate {
             None => Ok(()),
         }
     }
+}
+
+/// A quant's place in [`NEAREST`].
+fn nearness(quant: Option<&str>) -> usize {
+    NEAREST.iter().position(|start| quant.is_some_and(|quant| quant.starts_with(start))).unwrap_or(NEAREST.len())
 }
 
 /// The first part of each model among these files.
@@ -124,8 +138,7 @@ pub fn by_preference(files: &[String], name: &RepoName) -> Result<Vec<Vec<Candid
     }
     all.sort_by_cached_key(|candidate| {
         let quant = candidate.quant();
-        let rank = NEAREST.iter().position(|start| quant.as_ref().is_some_and(|quant| quant.starts_with(start)));
-        (rank.unwrap_or(NEAREST.len()), quant)
+        (nearness(quant.as_deref()), quant)
     });
     Ok(all.chunk_by(|a, b| a.quant() == b.quant()).map(<[_]>::to_vec).collect())
 }

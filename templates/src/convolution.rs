@@ -1,16 +1,21 @@
 //! The short convolution, for four channels of one row. Each back end shares those out in its own way.
 //!
 //! A slot keeps the products of the last rows, each in the place of its position. One kernel only reads them, and a
-//! second then replaces them, so no row waits for another.
+//! second then replaces them, so no row waits for another. The places to spare let a sequence go back after wrong guesses.
 
 use std::array::from_fn;
 
+use kernels_ir::table::MAX_GUESSES;
 use kernels_ir::{Bool, Builder, Extent, Float, Int, Pointer};
 
 use crate::ops::Convolution;
 use crate::step::{StepRow, StepTable};
 
 impl Convolution {
+    fn places(&self) -> usize {
+        self.taps - 1 + MAX_GUESSES
+    }
+
     /// `b`, `c` or `x`, by its place among those.
     fn input<'k>(&self, k: &'k Builder, which: usize, row: Int<'k>, channel: Int<'k>) -> [Float<'k>; 4] {
         let all = k.buffer("projected", 4 * self.rows.capacity * 3 * self.channels);
@@ -24,7 +29,7 @@ impl Convolution {
 
     /// Where the product from so many positions before a row's is kept.
     fn kept<'k>(&self, k: &'k Builder, step: StepRow<'k>, age: usize, channel: Int<'k>) -> Pointer<'k> {
-        let places = self.taps - 1;
+        let places = self.places();
         let all = k.param("history", Extent::PerSlot((4 * places * self.channels) as u64));
         all.at((step.sequence * places + (step.position + (places - age)) % places) * self.channels + channel)
     }
@@ -50,7 +55,7 @@ impl Convolution {
     /// Whether no later row of the step takes this one's place in its slot.
     pub(crate) fn is_kept<'k>(&self, k: &'k Builder, row: Int<'k>) -> Bool<'k> {
         let table = StepTable::new(k);
-        let (later, count) = (row + (self.taps - 1), table.count(self.rows));
+        let (later, count) = (row + self.places(), table.count(self.rows));
         let is_replaced =
             later.below(count).and(table.row(later.min(count - 1)).sequence.equals(table.row(row).sequence));
         is_replaced.select_int(1, 0).equals(0)

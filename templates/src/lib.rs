@@ -8,8 +8,10 @@ pub mod codebook;
 pub mod columns;
 mod convolution;
 pub mod cpu;
+mod embed;
 pub mod gpu;
 pub mod ops;
+mod pick;
 mod routing;
 pub mod rowwise;
 mod scale;
@@ -20,6 +22,8 @@ use kernels_ir::Kernel;
 
 /// Makes the kernels of an operation for one kind of device. They run in order, each after the last has finished.
 pub trait Backend {
+    fn embed(&self, op: &ops::Embed) -> Vec<Kernel>;
+    fn pick(&self, op: &ops::Pick) -> Vec<Kernel>;
     fn rowwise(&self, op: &rowwise::Rowwise) -> Vec<Kernel>;
     fn join(&self, op: &rowwise::Join) -> Vec<Kernel>;
     fn product(&self, op: &ops::Product) -> Vec<Kernel>;

@@ -27,15 +27,37 @@ pub struct Forms {
     pub coded: bool,
 }
 
-/// Looks up each row's token in the packed matrix `weights`, and writes it to `out`. Only the CPU runs it.
+/// Looks up each row's token in the packed matrix `weights`, and writes it to `out`. A token past the end counts as the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Embed {
     pub rows: Rows,
     pub layout: Layout,
     pub vocabulary: usize,
     pub width: usize,
-    /// What is undone on each row.
+    /// What is undone on each row. Only the CPU does that.
     pub fold: Option<Fold>,
+    pub tokens: Tokens,
+}
+
+/// Where an [`Embed`] finds its tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Tokens {
+    Table,
+    /// In `picks`, as a [`Pick`] left them.
+    Picked,
+    /// The same, and `weights` has just one tile for each row, which holds its token.
+    Fetched,
+}
+
+/// Writes to `list` the gather that brings a lookup of [`Tokens::Fetched`] its tiles. Only a GPU runs it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ListTiles(pub Embed);
+
+/// Picks a token for each row of `logits` by its row of `orders`, into `picks`. [`kernels_ir::picks`] has their forms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Pick {
+    pub rows: Rows,
+    pub width: usize,
 }
 
 /// Multiplies a row by the f32 vector `signs`, and then each block of it by Sylvester's Hadamard matrix over
@@ -55,13 +77,14 @@ pub struct Hadamard {
     pub forms: Forms,
 }
 
-/// Writes to `angles`, for each row and pair, the cosine and the sine of `position × frequencies[pair]`, each times
+/// Writes to `angles`, for each row and pair, the cosine and the sine of `(position + ahead) × frequencies[pair]`, each times
 /// the magnitude. Its rows are not padded. Only the CPU runs it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Angles {
     pub rows: Rows,
     pub pairs: usize,
     pub magnitude: f32,
+    pub ahead: usize,
 }
 
 /// Turns `in_float` into `out_coded`. Only the CPU runs it, on what a GPU hands over.
@@ -298,6 +321,9 @@ pub struct SharedGate {
 /// The back end arranges `state` as it likes, in one run of bytes for each slot. A row's slot is its
 /// [`kernels_ir::table::SEQUENCE`]. The rows of a sequence are adjacent and consecutive, and position 0 starts from
 /// zeros, whatever the slot holds. It may overwrite `projected`.
+///
+/// [`kernels_ir::table::TENTATIVE`] rows leave the matrices as they are, and their inputs go to the slot's *journal*. A
+/// step first takes in the journal's rows that lie before its own, so it may start after any of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DeltaNet {
     pub rows: Rows,

@@ -1,7 +1,7 @@
 //! Reads the step table from inside a kernel.
 
 use kernels_ir::table::{self, PAGE_TOKENS};
-use kernels_ir::{Builder, Extent, Float, Int, Pointer};
+use kernels_ir::{Bool, Builder, Extent, Float, Int, Pointer};
 
 use crate::ops::Rows;
 
@@ -33,6 +33,11 @@ impl<'k> StepTable<'k> {
     /// See [`table::CPU_PACE`].
     pub fn cpu_pace(self) -> Float<'k> {
         self.1.at(table::CPU_PACE).float()
+    }
+
+    /// Whether a row of a step of decoding is there for good; see [`table::TENTATIVE`].
+    pub fn is_certain(self, row: Int<'k>) -> Bool<'k> {
+        ((self.1.at(table::TENTATIVE).int() >> row) & 1).equals(0)
     }
 
     /// The row of the step that the `index`th of these rows stands for.

@@ -12,6 +12,7 @@ use models::{Model, Quant, reference};
 use crate::experts::assert_matches_replay;
 use crate::fixtures::{Stored, check, path};
 use crate::rig::{Divergence, Subject, Way, cpu_paths, logits, on, open, random_tokens, real_gpu, simulated};
+use crate::rounding::check_rollback;
 use crate::sequences::check_two_sequences;
 use crate::vulkan::software;
 
@@ -76,6 +77,17 @@ fn sequences_of_the_fixtures_decode_together() {
             let source = open(&path(&format!("families/tiny-{name}.gguf")));
             check_two_sequences(&Subject::new(name, source, &[on(target)]), &settings[..1]);
         }
+    }
+}
+
+#[test]
+#[ignore = "needs the fixtures"]
+fn the_fixture_s_convolutions_forget_wrong_guesses() {
+    for (target, settings) in [("cpu", cpu_paths()), ("1050ti", simulated())] {
+        check_rollback(
+            &Subject::new("lfm2moe", open(&path("families/tiny-lfm2moe.gguf")), &[on(target)]),
+            &settings[..1],
+        );
     }
 }
 

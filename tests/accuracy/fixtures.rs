@@ -18,6 +18,9 @@ pub struct Stored {
     pub tokens: Vec<u32>,
     /// The row that follows each of some positions.
     pub logits: BTreeMap<usize, Vec<f32>>,
+    /// The same from a block that drafts.
+    #[serde(default)]
+    pub draft_logits: BTreeMap<usize, Vec<f32>>,
 }
 
 impl Stored {

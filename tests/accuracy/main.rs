@@ -6,6 +6,7 @@
 mod changed_files;
 mod changed_sources;
 mod conversation;
+mod drafting;
 mod eight_bit;
 mod experts;
 mod families;

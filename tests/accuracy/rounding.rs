@@ -5,11 +5,11 @@ use std::sync::{Arc, mpsc};
 use compiler::read_vocabulary;
 use engine::generate::{Event, Generator, Options, Request};
 use engine::{Engine, Row, Settings, Stepper};
-use models::reference::kl;
+use models::reference;
 use models::synthetic::Spec;
 use text::{Sampled, Sampling, Tokenizer};
 
-use crate::rig::{Divergence, Subject, Way, cpu_paths, generate, on, random_tokens, real_gpu, simulated};
+use crate::rig::{BOUND, Divergence, Subject, Way, cpu_paths, generate, on, random_tokens, real_gpu, simulated};
 
 /// A sum that differs in its last bit can move an 8-bit activation by a step. That stays far below what quantising the
 /// activations costs in the first place.
@@ -81,35 +81,35 @@ fn only_the_size_of_a_step_matters_on_a_real_gpu() {
     [wide(), recurrent()].iter().for_each(|spec| check_company(spec, &[on("1050ti"), on("h100")], &real_gpu()));
 }
 
-/// Wrong tokens run after a copy of the state was taken, and the sequence then goes on from the copy.
-fn check_rollback(ways: &[Way], settings: &[Settings]) {
-    Subject::generated(&recurrent(), ways).for_each_engine(settings, |engine, what| {
-        let mut run = |slot: usize, tokens: &[u32], first: u32, copy_to: Option<usize>| {
-            let row = |(&token, position)| Row { token, position, sequence: slot, wants_logits: true };
-            let (rows, mut found): (Vec<Row>, _) = (tokens.iter().zip(first..).map(row).collect(), vec![]);
-            engine.step(&rows, &[&[0][..]; 3], &mut |_, logits| found = logits.to_vec()).unwrap();
-            copy_to.inspect(|&to| engine.copy_state(slot, to).unwrap());
-            found
-        };
-        run(0, &[5, 6, 7], 0, None);
-        let expected = run(0, &[8, 9], 3, None);
-        run(0, &[5, 6, 7], 0, Some(2));
-        run(0, &[8, 1, 2, 3], 3, None);
-        assert!(run(2, &[8, 9], 3, None) == expected, "{what}");
-        assert!(kl(&expected, &run(0, &[8, 9], 3, None)) > 0.0, "{what}: the state must matter");
+/// Guesses run after a token, of which some are right. The sequence goes on behind those, in each kind of step.
+pub fn check_rollback(subject: &Subject, settings: &[Settings]) {
+    let tokens = random_tokens(32, 200, 1);
+    subject.for_each_engine(settings, |engine, what| {
+        let mut run = |tokens: &[u32], first: usize| engine.logits_of(first, tokens).unwrap();
+        for (guesses, right, next) in [(1, 0, 1), (3, 2, 2), (7, 0, 4), (7, 5, 1), (7, 7, 8), (2, 1, 12)] {
+            let end = 4 + right;
+            let [expected, found] = [&tokens[end..], &[9; 7]].map(|wrong| {
+                run(&tokens[..3], 0);
+                run(&[&tokens[3..end], &wrong[..guesses - right]].concat(), 3);
+                run(&tokens[end..end + next], end)
+            });
+            assert!(found == expected, "{what}: {right} of {guesses}");
+            let whole = reference::logits(&subject.source.model, &tokens[..end + next]);
+            Divergence::of(whole[end..].iter().zip(&found)).assert_within(BOUND, what);
+        }
     });
 }
 
 #[test]
-fn a_copy_of_the_state_undoes_wrong_guesses() {
-    check_rollback(&[on("cpu")], &cpu_paths()[..1]);
-    check_rollback(&[on("1050ti"), on("1050ti").eight_bit()], &simulated());
+fn recurrent_state_forgets_wrong_guesses() {
+    check_rollback(&Subject::generated(&recurrent(), &[on("cpu")]), &cpu_paths());
+    check_rollback(&Subject::generated(&recurrent(), &[on("1050ti")]), &simulated());
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn a_copy_of_the_state_undoes_wrong_guesses_on_a_real_gpu() {
-    check_rollback(&[on("1050ti"), on("h100")], &real_gpu());
+fn recurrent_state_forgets_wrong_guesses_on_a_real_gpu() {
+    check_rollback(&Subject::generated(&recurrent(), &[on("1050ti"), on("h100")]), &real_gpu());
 }
 
 /// A bias leaves mostly one token, so guesses are often right and sometimes wrong. The vocabulary is large enough for

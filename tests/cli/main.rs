@@ -4,6 +4,7 @@ mod artifacts;
 mod cached;
 mod chat;
 mod commands;
+mod drafters;
 mod failures;
 mod limits;
 mod names;

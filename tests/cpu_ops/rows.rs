@@ -5,7 +5,7 @@ use kernels_ir::layout::padded;
 use rand::Rng;
 use templates::Backend;
 use templates::cpu::Cpu;
-use templates::ops::{Angles, Embed, Rows};
+use templates::ops::{Angles, Embed, Rows, Tokens};
 use templates::rowwise::{Operand, Out, Rowwise, Step};
 
 use crate::rig::{BOTH, Rig, STEPS, StepRow, all_rows, assert_close, dot, pad};
@@ -15,14 +15,15 @@ pub fn embedding_is_exact_for_every_layout(isa: Isa) {
     let mut rig = Rig::new(isa);
     for (_, layout) in LAYOUTS {
         for ((capacity, count), width) in STEPS.into_iter().zip([512, 70, 768, 300, 32, 256, 544, 6]) {
-            let op = Embed { rows: all_rows(capacity), layout, vocabulary: 45, width, fold: None };
+            let op =
+                Embed { rows: all_rows(capacity), layout, vocabulary: 45, width, fold: None, tokens: Tokens::Table };
             let table: Vec<_> = (0..op.vocabulary).map(|_| random_row(&mut rig.rng, layout, width)).collect();
             let rows: Vec<_> =
                 (0..count).map(|row| StepRow { token: 44 - row * 7 % 45, ..StepRow::default() }).collect();
             rig.reset(count);
             rig.set_table(&rows, &[], &[vec![]]);
             rig.set("weights", &pack(&table, width));
-            rig.run(vec![Cpu::embed(&op)]);
+            rig.run(Cpu.embed(&op));
             let mut expected = vec![vec![0.0; width]; count];
             rows.iter().zip(&mut expected).for_each(|(row, out)| table[row.token].dequantise(out));
             assert_close(&rig.rows("out", count, padded(width)), &expected, 0.0, &format!("{op:?}"));
@@ -33,7 +34,7 @@ pub fn embedding_is_exact_for_every_layout(isa: Isa) {
 pub fn angles_follow_the_position(isa: Isa) {
     let mut rig = Rig::new(isa);
     for (capacity, count) in STEPS {
-        let op = Angles { rows: all_rows(capacity), pairs: 7, magnitude: 1.25 };
+        let op = Angles { rows: all_rows(capacity), pairs: 7, magnitude: 1.25, ahead: 0 };
         let frequencies: Vec<f32> = (0..op.pairs).map(|pair| 0.2f32.powi(pair as i32)).collect();
         let row = |_| StepRow { position: rig.rng.random_range(0..200_000), ..StepRow::default() };
         let rows: Vec<_> = (0..count).map(row).collect();

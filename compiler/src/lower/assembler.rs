@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use artifact::{Action, Buffer, BufferId, Contents, GpuKernel, Home, Lane, Probe, Program, Queue, Slice, Step};
 use kernels_ir::layout::padded;
 use kernels_ir::{Extent, Kernel};
-use models::graph::{Graph, RotaryId, StoreId};
+use models::graph::{Graph, RotaryId, StoreId, TensorId};
 use templates::Backend;
 use templates::cpu::Cpu;
 use templates::gpu::Gpu;
@@ -14,11 +14,13 @@ use templates::gpu::Gpu;
 use super::arena::Arena;
 use super::synchronise::accesses;
 use crate::pack::{Catalog, Item, Section};
-use crate::plan::Plan;
+use crate::plan::{Plan, Site};
 use crate::stages::Staged;
 
 /// The scratch buffers that a GPU's link uses while later stages run.
 const LINK_BUFFERS: [&str; 4] = ["staging0", "staging1", "fetches", "swapped"];
+/// Those that a drafter's guess leaves: the state for the next, and the logits.
+pub(super) const DRAFT_BUFFERS: [&str; 2] = ["draft.carried", "draft.logits"];
 /// The one with all of a GPU's caches of experts.
 pub(super) const SLOTS_BUFFER: &str = "slots";
 
@@ -55,6 +57,8 @@ pub(super) struct Assembler<'a> {
     pub steps: Vec<Step>,
     /// The wave in hand, where a prefill has several.
     pub wave: Option<Wave>,
+    /// The tables from which a GPU fetches the rows of its drafter's guesses.
+    pub fetched_tables: Vec<TensorId>,
     gpus: Vec<Gpu>,
     arena: Arena,
     /// For some GPUs, the memory that the schedule in hand has for its arena.
@@ -94,6 +98,9 @@ impl<'a> Assembler<'a> {
         let values = staged.buffers.iter().map(|(name, width)| (name.clone(), 4 * padded(*width)));
         let angles =
             graph.rotaries.iter().zip(0..).map(|(rotary, id)| (angles_of(RotaryId(id)), 8 * rotary.frequencies.len()));
+        // Each wave of a drafter is done with its values before the next starts.
+        let drafted = staged.draft.iter().flat_map(|draft| &draft.buffers).map(|(name, _)| name.as_str());
+        let others = drafted.chain(DRAFT_BUFFERS).chain(LINK_BUFFERS).map(|name| (name.to_owned(), 0));
         let gpus = plan.cards.iter().map(|card| card.code()).collect();
         Self {
             graph,
@@ -101,11 +108,12 @@ impl<'a> Assembler<'a> {
             catalog: Catalog::default(),
             steps: vec![],
             wave: None,
+            fetched_tables: fetched_tables(staged, plan),
             gpus: plan.cards.iter().map(|card| card.templates()).collect(),
             arena: Arena::default(),
             loans: HashMap::new(),
             stage_start: 0,
-            outlasting: values.chain(angles).chain(LINK_BUFFERS.map(|name| (name.to_owned(), 0))).collect(),
+            outlasting: values.chain(angles).chain(others).collect(),
             buffers: HashMap::new(),
             placed: HashMap::new(),
             reserved: HashMap::new(),
@@ -179,6 +187,12 @@ impl<'a> Assembler<'a> {
 
     pub fn is_lent(&self, slots: Slice) -> bool {
         slots.len_bytes > 0 && self.loans.values().any(|loan| loan.overlaps(slots))
+    }
+
+    /// Drops the steps after so many. It comes between two stages.
+    pub fn truncate(&mut self, count: usize) {
+        self.steps.truncate(count);
+        self.stage_start = self.steps.len();
     }
 
     /// Ends a schedule.
@@ -346,6 +360,15 @@ impl<'a> Assembler<'a> {
         self.steps.push(Step { queue, action: Action::Copy { from, to, per_row: true } });
     }
 
+    /// Copies between a GPU's memory and the host's, whose buffer is pinned for that.
+    pub fn copy(&mut self, gpu: usize, from: Slice, to: Slice) {
+        for buffer in [from.buffer, to.buffer] {
+            let home = &mut self.program.buffers[buffer.0].home;
+            *home = if *home == Home::Host { Home::Pinned } else { *home };
+        }
+        self.steps.push(Step { queue: Device::Gpu(gpu).queue(), action: Action::Copy { from, to, per_row: false } });
+    }
+
     /// Lets tools read a slice under this name. Returns false if they already could.
     pub fn probe(&mut self, name: String, slice: Slice) -> bool {
         let is_new = self.program.probes.iter().all(|probe| probe.name != name);
@@ -358,6 +381,13 @@ impl<'a> Assembler<'a> {
         // The owner's index at the end keeps equal tables apart.
         self.weight(Device::Gpu(gpu), Item::Words([words, vec![owner as u32]].concat()))
     }
+}
+
+/// A table that is also the drafter's output matrix is on its GPU already.
+fn fetched_tables(staged: &Staged<'_>, plan: &Plan) -> Vec<TensorId> {
+    let is_on_gpu = plan.draft.as_ref().is_some_and(|draft| draft.head().site != Site::Cpu);
+    let Some(draft) = staged.draft.as_ref().filter(|_| is_on_gpu) else { return vec![] };
+    draft.lookups.iter().map(|&(table, _)| table).filter(|&table| table != draft.head().1).collect()
 }
 
 /// The scratch buffer with the cosines and sines of a rotation.

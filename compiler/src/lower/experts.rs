@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use artifact::{Action, Contents, EXPERT_CHOICES, EXPERT_COUNTERS, Home, Lane, Queue, Slice, Step};
 use kernels_ir::layout::padded;
-use models::graph::{Ffn, Graph, Mlp, Route, Scoring};
+use models::graph::{Ffn, Mlp, Route, Scoring};
 use templates::cpu::Cpu;
 use templates::gpu::Gpu;
 use templates::gpu::experts::{CacheState, Compute, Dispatch, Mix, Share};
@@ -22,7 +22,7 @@ use super::rows::Sums;
 use super::{Pass, Placed, activation_of};
 use crate::pack::{Item, Selection, count, joined};
 use crate::plan::{Placement, Site};
-use crate::stages::Experts;
+use crate::stages::{Experts, Staged};
 
 /// One layer's experts.
 struct Layer<'a> {
@@ -52,7 +52,7 @@ pub(super) struct Cache {
 
 impl<'a> Layer<'a> {
     fn new(
-        graph: &Graph,
+        &Staged { graph, width, .. }: &Staged<'_>,
         Placed { index, stage, .. }: Placed<'_, '_>,
         op @ Experts { mlp, route, .. }: Experts<'a>,
     ) -> Self {
@@ -60,7 +60,7 @@ impl<'a> Layer<'a> {
         let bank = Bank {
             experts: route.count,
             used: route.used,
-            width: graph.width,
+            width,
             neurons: graph.tensor(mlp.ffn.down).cols,
             gate,
             up,
@@ -85,7 +85,7 @@ fn share_of(placement: &Placement, gpu: usize) -> (Share, Vec<usize>) {
 
 impl Pass<'_, '_> {
     pub(super) fn experts(&mut self, placed: Placed<'_, '_>, op: Experts<'_>, sums: &mut Sums<'_>) {
-        let (Placed { index, stage, placement }, layer) = (placed, Layer::new(self.graph, placed, op));
+        let (Placed { index, stage, placement }, layer) = (placed, Layer::new(self.staged, placed, op));
         let is_cached = placement.caching().next().is_some();
         let cpu_helps = if self.is_prefill() { self.cpu_helps_prefill(index) } else { is_cached };
         let mut computing = self.holders.clone();
@@ -137,10 +137,10 @@ impl Pass<'_, '_> {
         let scorers = [router].into_iter().chain(mlp.shared.and_then(|shared| shared.gate));
         let scorers: Vec<Selection> = scorers.map(|tensor| Selection::whole(self.graph, tensor)).collect();
         self.resident_product(device, rows, if is_apart { "routed" } else { "normed" }, &scorers, ("scores", false));
-        let row_bytes = route.used * 8;
-        let choices =
-            self.asm.reserve(device, ("choices", Contents::Lasting), layer.index, (self.plan.chunk * row_bytes) as u64);
-        self.asm.probe(format!("{EXPERT_CHOICES}{}", layer.number), choices);
+        let (row_bytes, prefix) = (route.used * 8, self.staged.prefix);
+        let buffer = (&*format!("{prefix}choices"), Contents::Lasting);
+        let choices = self.asm.reserve(device, buffer, layer.index, (self.plan.chunk * row_bytes) as u64);
+        self.asm.probe(format!("{prefix}{EXPERT_CHOICES}{}", layer.number), choices);
         let first = self.asm.wave.map_or(0, |wave| wave.index * wave.rows);
         let choices = choices.part((first * row_bytes) as u64, (rows.capacity * row_bytes) as u64);
         self.choose(device, route, ("scores", layer.scores_width), Arg::Slice(choices));
@@ -205,7 +205,7 @@ impl Pass<'_, '_> {
         let weights = self.store_experts(Home::Host, layer, 0..count);
         self.run_bank(layer, (count, weights), choices, sums.next(Device::Cpu));
         if self.shared_expert(Device::Cpu, layer) {
-            let op = ops::AddShared { rows: self.rows, width: self.graph.width, gate: layer.gate };
+            let op = ops::AddShared { rows: self.rows, width: self.staged.width, gate: layer.gate };
             let args = [("shared", "shared"), ("scores", "scores"), ("out", sums.next(Device::Cpu).0)];
             self.asm.run_on_cpu(&op, Cpu::add_shared, &args.map(|(name, to)| (name, Arg::Scratch(to))));
         }
@@ -231,7 +231,7 @@ impl Pass<'_, '_> {
         let compute = Compute { rows, bank: Bank { experts: share.count, ..layer.bank }, slots: share.slots, first };
         let mut mix = Mix {
             rows,
-            width: self.graph.width,
+            width: self.staged.width,
             used,
             slots: share.count,
             first,

@@ -94,7 +94,7 @@ impl Pass<'_, '_> {
                 self.asm.copy_rows(
                     (device, "normed_float"),
                     (Device::Cpu, "normed_float"),
-                    self.rows_bytes(self.graph.width),
+                    self.rows_bytes(self.staged.width),
                 );
             }
         }
@@ -104,7 +104,7 @@ impl Pass<'_, '_> {
     /// Quantises what [`Self::activate_for`] handed to the CPU.
     pub(super) fn take_over(&mut self, forms: Forms) {
         if forms.coded {
-            let op = ops::Quantise { rows: self.rows, width: self.graph.width };
+            let op = ops::Quantise { rows: self.rows, width: self.staged.width };
             self.asm.run_on_cpu(
                 &op,
                 |op| vec![Cpu::quantise(op)],
@@ -158,7 +158,7 @@ impl Pass<'_, '_> {
     pub(super) fn gated(&mut self, device: Device, mlp: &Mlp, neurons: &Runs, weights: &[Slice], forms: Forms) {
         let [gate, up] = [mlp.ffn.gate, mlp.ffn.up].map(|id| self.graph.tensor(id).layout);
         let (rows, activation) = (self.rows, activation_of(mlp.activation));
-        let gated = ops::Gated { rows, cols: self.graph.width, neurons: count(neurons), gate, up, activation, forms };
+        let gated = ops::Gated { rows, cols: self.staged.width, neurons: count(neurons), gate, up, activation, forms };
         let args = [
             ("in", Arg::Scratch("normed")),
             ("weights0", Arg::Slice(weights[0])),

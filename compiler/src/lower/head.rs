@@ -1,28 +1,23 @@
 //! Lowers the last stage, which gives the logits of the rows that want them. Each part takes some of the vocabulary.
 
-use artifact::{BufferId, Logits};
+use artifact::{BufferId, Logits, Slice};
 use templates::ops::{self, Rows};
 
 use super::assembler::{Arg, Device};
 use super::rows::{Channels, Target};
-use super::{Pass, Placed, device_of};
-use crate::pack::{Selection, count};
-use crate::stages::Work;
+use super::{Pass, device_of};
+use crate::pack::{Item, Selection, count};
 
 impl Pass<'_, '_> {
     pub(super) fn head(&mut self) {
-        let Placed { stage, placement, .. } = self.placed(self.plan.body().len());
-        let Work::Product(matrix) = stage.work else { unreachable!("the head is a product") };
+        let (placement, (_, matrix)) = (&self.plan.stages[self.plan.body().len()], self.staged.head());
         self.rows.wanted = true;
         self.asm.program.logits.clear();
         for (index, part) in placement.parts.iter().enumerate() {
             let (device, width, name) = (device_of(part.site), count(&part.units), format!("logits{index}"));
-            self.activate(device, (stage.input, matrix), self.forms(&[matrix]), "normed");
-            let own = [Selection::rows(self.graph, matrix, part.units.clone())];
-            self.resident_product(device, self.rows, "normed", &own, (&name, false));
-            for chain in &stage.after {
-                self.rowwise(device, (Channels::all(&name, width), width), &chain.links, Target::Rows(&name));
-            }
+            let own = Selection::rows(self.graph, matrix, part.units.clone());
+            let weights = self.asm.weight(device, Item::Tiles(own.clone()));
+            self.logits(device, (&own, weights), &name);
             if device != Device::Cpu {
                 self.asm.copy_rows((device, &name), (Device::Cpu, &name), self.rows_bytes(width));
             }
@@ -31,6 +26,16 @@ impl Pass<'_, '_> {
             self.asm.program.logits.push(Logits { buffer, width, peaks });
         }
         self.asm.end_stage();
+    }
+
+    /// Leaves in `out` the logits for some rows of the output matrix.
+    pub(super) fn logits(&mut self, device: Device, own: (&Selection, Slice), out: &str) {
+        let ((stage, matrix), width) = (self.staged.head(), count(&own.0.rows));
+        self.activate(device, (stage.input, matrix), self.forms(&[matrix]), "normed");
+        self.product(device, self.rows, "normed", &[own], (out, false));
+        for chain in &stage.after {
+            self.rowwise(device, (Channels::all(out, width), width), &chain.links, Target::Rows(out));
+        }
     }
 
     /// Where one GPU has all the logits, it also does the sampler's pass over them, while the host would only wait.

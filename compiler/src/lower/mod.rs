@@ -6,6 +6,7 @@
 mod arena;
 mod assembler;
 mod attention;
+mod draft;
 mod experts;
 mod ffn;
 mod hadamard;
@@ -43,7 +44,8 @@ pub(crate) struct Lowered {
 }
 
 pub(crate) fn lower(staged: &Staged<'_>, profile: Option<&Profile>, plan: &Plan) -> Lowered {
-    let asm = usual(staged, profile, plan);
+    let mut asm = usual(staged, profile, plan);
+    asm.catalog.keep_spares(staged.graph);
     Lowered { program: asm.program, catalog: asm.catalog }
 }
 
@@ -54,6 +56,7 @@ fn usual<'a>(staged: &'a Staged<'a>, profile: Option<&Profile>, plan: &Plan) -> 
     if plan.chunk > PREFILL_ROWS {
         long::schedule(&mut asm, staged, profile, plan);
     }
+    asm.program.drafting = draft::drafting(&mut asm, staged, plan);
     asm
 }
 

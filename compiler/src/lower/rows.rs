@@ -1,8 +1,9 @@
 //! Lowers what happens to values outside stages: looking them up, moving them, summing their parts, and chains.
 
-use models::graph::{Pointwise, RotaryId, TensorId, ValueId};
+use artifact::{Home, Slice};
+use models::graph::{Pointwise, Rotary, RotaryId, Tensor, TensorId, ValueId};
 use templates::cpu::Cpu;
-use templates::ops::{self, Forms};
+use templates::ops::{self, Forms, Tokens};
 use templates::rowwise::{self, Out, Rowwise, Step};
 
 use super::assembler::{Arg, Device, angles_of};
@@ -62,26 +63,41 @@ impl<'n> Channels<'n> {
 impl<'a> Pass<'_, 'a> {
     /// What the host does before the first stage.
     pub(super) fn open(&mut self) {
-        let (staged, graph, rows) = (self.staged, self.graph, self.rows);
         self.holders = vec![Device::Cpu];
+        self.look_up();
+        self.staged.opening.iter().for_each(|chain| self.chain(chain));
+        self.angles();
+    }
+
+    pub(super) fn embedding(&self, id: TensorId, tokens: Tokens) -> ops::Embed {
+        let &Tensor { layout, rows: vocabulary, cols: width, .. } = self.graph.tensor(id);
+        ops::Embed { rows: self.rows, layout, vocabulary, width, fold: self.fold_of(id), tokens }
+    }
+
+    /// The host's copy of a table.
+    pub(super) fn table(&mut self, id: TensorId) -> Slice {
+        let home = if self.asm.fetched_tables.contains(&id) { Home::Pinned } else { Home::Host };
+        self.asm.weights(home, vec![Item::Tiles(Selection::whole(self.graph, id))])[0]
+    }
+
+    /// Has the host look up the rows' tokens.
+    pub(super) fn look_up(&mut self) {
+        let staged = self.staged;
         for &(id, value) in &staged.lookups {
-            let table = graph.tensor(id);
-            let weights = self.asm.weight(Device::Cpu, Item::Tiles(Selection::whole(graph, id)));
-            let op = ops::Embed {
-                rows,
-                layout: table.layout,
-                vocabulary: table.rows,
-                width: table.cols,
-                fold: self.fold_of(id),
-            };
-            let mut args = vec![("weights", Arg::Slice(weights)), ("out", Arg::Scratch(staged.buffer(value)))];
+            let mut args = vec![("weights", Arg::Slice(self.table(id))), ("out", Arg::Scratch(staged.buffer(value)))];
             args.extend(self.all_signs(Device::Cpu, id));
-            self.asm.run_on_cpu(&op, |op| vec![Cpu::embed(op)], &args);
+            let op = self.embedding(id, Tokens::Table);
+            self.asm.run(Device::Cpu, &op, |backend, op| backend.embed(op), &args);
             self.places.insert(value, vec![Device::Cpu]);
         }
-        staged.opening.iter().for_each(|chain| self.chain(chain));
-        for (index, rotary) in graph.rotaries.iter().enumerate().filter(|(_, rotary)| !rotary.frequencies.is_empty()) {
-            let op = ops::Angles { rows, pairs: rotary.frequencies.len(), magnitude: rotary.magnitude };
+    }
+
+    /// Gives every device the rows' cosines and sines.
+    pub(super) fn angles(&mut self) {
+        let (graph, rows) = (self.graph, self.rows);
+        for index in self.staged.rotaries().filter(|&index| !graph.rotaries[index].frequencies.is_empty()) {
+            let rotary @ &Rotary { magnitude, is_ahead, .. } = &graph.rotaries[index];
+            let op = ops::Angles { rows, pairs: rotary.frequencies.len(), magnitude, ahead: is_ahead.into() };
             let words = Item::Words(rotary.frequencies.iter().map(|frequency| frequency.to_bits()).collect());
             let (frequencies, angles) = (self.asm.weight(Device::Cpu, words), angles_of(RotaryId(index)));
             let args = [("frequencies", Arg::Slice(frequencies)), ("angles", Arg::Scratch(&angles))];
@@ -149,7 +165,7 @@ impl<'a> Pass<'_, 'a> {
         self.places.insert(chain.result, self.holders.clone());
     }
 
-    fn channels(&self, Operand { value, start }: Operand) -> Channels<'a> {
+    pub(super) fn channels(&self, Operand { value, start }: Operand) -> Channels<'a> {
         Channels { buffer: self.staged.buffer(value), row_width: self.staged.width(value), start, is_value: true }
     }
 
@@ -179,7 +195,8 @@ impl<'a> Pass<'_, 'a> {
             buffers.extend((!buffers.contains(&buffer)).then_some(buffer));
             rowwise::Operand { buffer: buffers.iter().take_while(|&&other| other != buffer).count(), row_width, start }
         };
-        let gathers_from = (self.rows.wanted && source.is_value).then_some(self.plan.chunk);
+        let most_rows = if self.staged.prefix.is_empty() { self.plan.chunk } else { self.rows.capacity };
+        let gathers_from = (self.rows.wanted && source.is_value).then_some(most_rows);
         let source = operand(source);
         let (mut steps, mut args) = (vec![], vec![]);
         for (index, &link) in links.iter().enumerate() {

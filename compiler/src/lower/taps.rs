@@ -1,6 +1,6 @@
 //! Lowers the recording program: the usual steps, with taps that count what fires and that sample it for training.
 
-use artifact::{Action, Contents, Home, Lane, Queue, Recording, Slice, Step, Tap};
+use artifact::{Contents, Recording, Slice, Tap};
 use kernels_ir::layout::padded;
 use models::Model;
 use models::graph::Mlp;
@@ -121,9 +121,7 @@ impl Pass<'_, '_> {
             &[("in", input), ("out", Arg::Slice(out))],
         );
         if let Device::Gpu(gpu) = device {
-            self.asm.program.buffers[all.buffer.0].home = Home::Pinned;
-            let action = Action::Copy { from: out, to, per_row: false };
-            self.asm.steps.push(Step { queue: Queue::Gpu(gpu, Lane::Compute), action });
+            self.asm.copy(gpu, out, to);
         }
     }
 }

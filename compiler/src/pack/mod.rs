@@ -75,6 +75,21 @@ pub(crate) fn joined(runs: impl IntoIterator<Item = Range<usize>>) -> Runs {
     runs
 }
 
+impl Catalog {
+    /// Adds a section for the drafter's tensors that the program does not read whole, since another plan may.
+    pub fn keep_spares(&mut self, graph: &Graph) {
+        let mut rows: Vec<Runs> = vec![vec![]; graph.tensors.len()];
+        for part in self.sections.iter().flat_map(|section| &section.items).flat_map(Item::selections) {
+            rows[part.tensor.0 as usize].extend_from_slice(&part.rows);
+        }
+        let drafted = (graph.own_tensors().len()..graph.tensors.len()).map(|id| TensorId(id as u32));
+        let lacks_last = |&id: &TensorId| rows[id.0 as usize].iter().all(|run| run.end < graph.tensor(id).rows);
+        let items: Vec<Item> = drafted.filter(lacks_last).map(|id| Item::Tiles(Selection::whole(graph, id))).collect();
+        let len_bytes = items.iter().map(|item| item.len_bytes(graph)).sum();
+        self.sections.extend((len_bytes > 0).then(|| Section { name: "spare.weights".into(), len_bytes, items }));
+    }
+}
+
 impl Selection {
     pub fn whole(graph: &Graph, tensor: TensorId) -> Self {
         let shape = graph.tensor(tensor);

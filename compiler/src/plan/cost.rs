@@ -19,7 +19,7 @@ pub(super) const LAUNCH_SECONDS: f64 = 3e-6;
 /// Passing rows from one device to another through host memory.
 const EXCHANGE_SECONDS: f64 = 15e-6;
 /// Embedding, starting the graph and waiting for its end.
-const STEP_SECONDS: f64 = 40e-6;
+pub(super) const STEP_SECONDS: f64 = 40e-6;
 /// The kernels that run a layer's cache of experts.
 const CACHE_SECONDS: f64 = 15e-6;
 /// A layer misses a few whole experts, which the link and the CPU cannot share exactly.
@@ -30,6 +30,11 @@ const BURSTS: f64 = 1.25;
 
 /// The share of a GPU's work on a layer of experts that is done while it waits for the misses.
 const OVERLAP: f64 = 0.35;
+
+/// What one more row in a step adds to a stage's time, where it meets the same weights.
+const ROW_COST: f64 = 0.08;
+/// The same where it chooses experts, many of which no other row has chosen.
+const EXPERTS_ROW_COST: f64 = 0.5;
 
 /// What a stage can wait for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,12 +72,18 @@ impl Plan {
     }
 
     pub fn decode_seconds_at(&self, position: usize) -> f64 {
-        self.decode_costs(position).values().sum()
+        self.decode_costs(position, 1).values().sum()
+    }
+
+    /// For so many rows of one sequence.
+    pub(super) fn step_seconds(&self, rows: usize) -> f64 {
+        self.decode_costs(POSITION, rows).values().sum()
     }
 
     /// What decoding spends the most time waiting for.
     pub fn bottleneck(&self) -> String {
-        let limit = self.decode_costs(POSITION).into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(limit, _)| limit);
+        let limit =
+            self.decode_costs(POSITION, 1).into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(limit, _)| limit);
         match limit.unwrap_or(Limit::Latency) {
             Limit::Gpu(gpu) => format!("the memory of gpu{}", self.chosen[gpu]),
             Limit::Link(gpu) => format!("the link of gpu{}", self.chosen[gpu]),
@@ -82,7 +93,7 @@ impl Plan {
         }
     }
 
-    fn decode_costs(&self, position: usize) -> BTreeMap<Limit, f64> {
+    fn decode_costs(&self, position: usize, rows: usize) -> BTreeMap<Limit, f64> {
         let (mut costs, mut holders, mut before) = (BTreeMap::from([(Limit::Latency, STEP_SECONDS)]), &vec![], 0.0);
         for placement @ Placement { units, .. } in &self.stages {
             let demands = self.demands(placement, position, before);
@@ -93,7 +104,8 @@ impl Plan {
             let exchanges = usize::from(computing.count() > 1) + usize::from(placement.gpus != *holders);
             let launching =
                 if matches!(limit, Limit::Gpu(_)) { seconds.min(units.launches as f64 * LAUNCH_SECONDS) } else { 0.0 };
-            *costs.entry(limit).or_default() += seconds - launching;
+            let row_cost = if matches!(units.kind, Kind::Experts { .. }) { EXPERTS_ROW_COST } else { ROW_COST };
+            *costs.entry(limit).or_default() += (seconds - launching) * (1.0 + row_cost * (rows - 1) as f64);
             *costs.entry(Limit::Latency).or_default() += exchanges as f64 * EXCHANGE_SECONDS + launching;
             (holders, before) = (&placement.gpus, seconds);
         }

@@ -4,6 +4,7 @@ mod arrange;
 pub(crate) mod budget;
 mod chunk;
 mod cost;
+mod draft;
 mod hot;
 mod lookahead;
 mod place;
@@ -18,6 +19,7 @@ use artifact::Capacity;
 use artifact::profile::Guesser;
 pub(crate) use budget::Sparsity;
 pub(crate) use cost::POSITION;
+pub(crate) use draft::{ACCEPTANCE, DraftPlan};
 use kernels_ir::table::PAGE_TOKENS;
 pub use lookahead::Predictor;
 pub(crate) use place::{PIECE_BYTES, Placer};
@@ -56,7 +58,8 @@ pub(crate) struct Plan {
     pub sparsity: Option<Sparsity>,
     /// One for each stage, the head last.
     pub stages: Vec<Placement>,
-    /// What the placements take on each card, without scratch and staging.
+    pub draft: Option<Box<DraftPlan>>,
+    /// What the placements take on each card, without scratch, staging and the drafter.
     pub placed_bytes: Vec<u64>,
 }
 
@@ -102,8 +105,11 @@ impl Plan {
         &self.stages[..self.stages.len() - 1]
     }
 
-    /// The stages up to the last that writes a store. The others serve only the logits.
+    /// The stages up to the last whose work is kept, in a store or by the drafter. The others serve only the logits.
     pub fn storing_stages(&self) -> usize {
+        if self.draft.as_ref().is_some_and(|draft| draft.keeps_states) {
+            return self.body().len();
+        }
         let stores = |stage: &Placement| stage.units.cache_bytes + stage.units.state_bytes > 0.0;
         self.stages.iter().rposition(stores).map_or(0, |last| last + 1)
     }
@@ -146,6 +152,7 @@ impl Plan {
             capacity: Capacity { pages: tokens.div_ceil(PAGE_TOKENS), slots: self.capacity.slots.min(1) },
             sparsity: self.sparsity.clone().filter(|_| skipping),
             stages: self.stages.iter().map(place).collect(),
+            draft: None,
             placed_bytes: vec![],
             ..self.clone()
         }

@@ -83,6 +83,7 @@ impl Placer<'_> {
             lookahead: None,
             sparsity: self.sparsity(),
             stages,
+            draft: None,
             placed_bytes,
         })
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use artifact::Capacity;
 use kernels_ir::layout::{Coding, Layout, SPAN};
-use kernels_ir::table::PAGE_TOKENS;
+use kernels_ir::table::{MAX_GUESSES, PAGE_TOKENS};
 use models::graph::{Ffn, Graph, Store, TensorId};
 use templates::ops::CacheType;
 
@@ -114,7 +114,7 @@ impl Units {
     /// With `by_neuron`, a KL budget lets a dense FFN's neurons part from their blocks.
     pub fn of_all(staged: &Staged<'_>, keeping: Keeping, by_neuron: bool) -> Vec<Self> {
         let graph = staged.graph;
-        let has_experts = graph.routes().next().is_some();
+        let has_experts = staged.stages.iter().any(|stage| matches!(stage.work, Work::Experts(_)));
         let of = |(index, stage): (usize, &Stage<'_>)| {
             let units = match &stage.work {
                 &Work::Product(matrix) => {
@@ -216,7 +216,9 @@ impl Units {
                 };
                 let floats = op.key_width * op.value_width;
                 let units = with_state(Self::resident(graph, &tensors, op.key_heads, granule, 4), sharing * floats);
-                Self { context: Context::Scan { heads: op.value_heads, floats }, ..units }
+                let journal = 4 * MAX_GUESSES * sharing * (2 * op.key_width + op.value_width);
+                let context = Context::Scan { heads: op.value_heads, floats };
+                Self { context, state_bytes: units.state_bytes + journal as f64, ..units }
             }
         }
     }

@@ -18,8 +18,9 @@ pub(super) fn allocate(staged: &mut Staged<'_>) {
         overwrites: chain.operands().collect(),
         result: chain.result,
     };
-    let lookups = staged.lookups.iter().map(|&(_, result)| Event { reads: vec![], overwrites: vec![], result });
-    let mut events: Vec<Event> = lookups.chain(staged.opening.iter().map(of_chain)).collect();
+    let given = staged.lookups.iter().map(|&(_, result)| result).chain(staged.entry.state());
+    let given = given.map(|result| Event { reads: vec![], overwrites: vec![], result });
+    let mut events: Vec<Event> = given.chain(staged.opening.iter().map(of_chain)).collect();
     let (head, body) = staged.stages.split_last().expect("there is a head");
     for stage in body {
         events.push(Event {
@@ -43,7 +44,7 @@ pub(super) fn allocate(staged: &mut Staged<'_>) {
         let mut candidates = dying.filter_map(|value| staged.buffer_of[value.0]).chain(free);
         let buffer = candidates.find(|&buffer| staged.buffers[buffer].1 == width).unwrap_or(busy_until.len());
         if buffer == busy_until.len() {
-            staged.buffers.push((format!("value{buffer}"), width));
+            staged.buffers.push((format!("{}value{buffer}", staged.prefix), width));
             busy_until.push(0);
         }
         busy_until[buffer] = last_use[result.0];

@@ -17,7 +17,7 @@ enum Use {
 }
 
 pub(super) fn fuse(staged: &mut Staged<'_>) -> Result<(), CompileError> {
-    let (graph, entry) = (staged.graph, &staged.graph.entries.decode);
+    let (graph, entry) = (staged.graph, staged.entry);
     let mut uses = vec![Use::Never; entry.nodes.len()];
     let last = ValueId(entry.nodes.len() - 1);
     staged.stages.iter().flat_map(|stage| stage.operands()).chain([last]).for_each(|value| uses[value.0] = Use::Whole);
@@ -34,7 +34,7 @@ pub(super) fn fuse(staged: &mut Staged<'_>) -> Result<(), CompileError> {
     let mut chains = vec![];
     for (value, node) in entry.values().rev().filter(|(_, node)| is_rowwise(&node.op)) {
         if uses[value.0] == Use::Whole || uses[value.0] != Use::Never && slice_start(&node.op).is_none() {
-            chains.push(chain_to(graph, value, &mut uses));
+            chains.push(chain_to(graph, entry, value, &mut uses));
         }
     }
     for chain in chains.into_iter().rev() {
@@ -63,8 +63,7 @@ fn operand(entry: &Entry, value: ValueId) -> Operand {
 }
 
 /// The longest chain that ends in a value. Those within it are then never read.
-fn chain_to(graph: &Graph, result: ValueId, uses: &mut [Use]) -> Chain {
-    let entry = &graph.entries.decode;
+fn chain_to(graph: &Graph, entry: &Entry, result: ValueId, uses: &mut [Use]) -> Chain {
     let (mut value, mut links, mut norm_run) = (result, vec![], None);
     loop {
         let node = entry.node(value);

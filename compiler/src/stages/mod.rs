@@ -7,12 +7,22 @@ mod allocate;
 mod fuse;
 mod group;
 
-use models::graph::{Attend, Conv, Graph, Latent, Mlp, Norm, Pointwise, Route, Scan, StoreId, TensorId, ValueId};
+use std::ops::Range;
+
+use models::graph::{
+    Attend, Conv, Entry, Graph, Latent, Mlp, Norm, Pointwise, Route, Scan, StoreId, TensorId, ValueId,
+};
 
 use crate::CompileError;
 
 pub(crate) struct Staged<'a> {
     pub graph: &'a Graph,
+    pub entry: &'a Entry,
+    /// That of its layers.
+    pub width: usize,
+    /// Starts the names of buffers that must be apart from another entry's.
+    pub prefix: &'static str,
+    pub draft: Option<Box<Staged<'a>>>,
     /// For each value.
     pub widths: Vec<usize>,
     /// The host runs these first, and then the `opening`.
@@ -98,12 +108,39 @@ pub(crate) enum Link {
 
 impl<'a> Staged<'a> {
     pub fn new(graph: &'a Graph) -> Result<Self, CompileError> {
-        let widths = graph.widths()?;
-        let (lookups, stages) = group::group(&graph.entries.decode)?;
-        let mut staged = Self { graph, widths, lookups, opening: vec![], stages, buffers: vec![], buffer_of: vec![] };
+        let [widths, drafted] = graph.widths()?;
+        let draft =
+            graph.entries.draft.as_ref().map(|draft| Self::of(graph, &draft.entry, (draft.width, drafted), "draft."));
+        let draft = draft.transpose()?.map(Box::new);
+        Ok(Self { draft, ..Self::of(graph, &graph.entries.decode, (graph.width, widths), "")? })
+    }
+
+    fn of(
+        graph: &'a Graph,
+        entry: &'a Entry,
+        (width, widths): (usize, Vec<usize>),
+        prefix: &'static str,
+    ) -> Result<Self, CompileError> {
+        let ((lookups, stages), (opening, buffers, buffer_of)) = (group::group(entry)?, Default::default());
+        let mut staged =
+            Self { graph, entry, width, prefix, draft: None, widths, lookups, opening, stages, buffers, buffer_of };
         fuse::fuse(&mut staged)?;
         allocate::allocate(&mut staged);
         Ok(staged)
+    }
+
+    /// The last stage, and its matrix.
+    pub fn head(&self) -> (&Stage<'a>, TensorId) {
+        let Some(stage @ &Stage { work: Work::Product(matrix), .. }) = self.stages.last() else {
+            unreachable!("the head is a product")
+        };
+        (stage, matrix)
+    }
+
+    /// The rotations that it uses.
+    pub fn rotaries(&self) -> Range<usize> {
+        let own = self.graph.own_rotaries().len();
+        if self.prefix.is_empty() { 0..own } else { own..self.graph.rotaries.len() }
     }
 
     pub fn width(&self, value: ValueId) -> usize {

@@ -1,6 +1,7 @@
 //! The pieces from which a family assembles its graph.
 
 mod attention;
+mod draft;
 mod mlp;
 mod neutral;
 mod rotary;
@@ -44,7 +45,9 @@ impl<'a> Builder<'a> {
             )));
         }
         let width = settings.required_count("embedding_length")?;
-        settings.expect_count("embedding_length_out", width)?;
+        if !features.contains(&"embedding_length_out") {
+            settings.expect_count("embedding_length_out", width)?;
+        }
         let epsilon = settings.number(EPSILON)?.ok_or_else(|| settings.missing(EPSILON))? as f32;
         let graph = Graph {
             architecture: architecture.into(),
@@ -141,10 +144,8 @@ impl<'a> Builder<'a> {
     /// Checks that nothing in the checkpoint is left over. The stored tensors are in the order of their ids.
     pub fn finish(self) -> Result<(Graph, Vec<StoredTensor>)> {
         self.settings.check_all_read()?;
+        self.check_all_taken()?;
         let stored = &self.checkpoint.tensors;
-        if let Some(name) = stored.keys().find(|&name| !self.ids.contains_key(name) && !self.passed.contains(name)) {
-            return Err(ModelError::UnknownTensor(name.clone()));
-        }
         let rows = self.graph.vocabulary_size();
         let tokens = self.checkpoint.metadata.strings("tokenizer.ggml.tokens").map_or(rows, <[_]>::len);
         if tokens != rows {
@@ -153,6 +154,11 @@ impl<'a> Builder<'a> {
         self.graph.validate()?;
         let stored = self.graph.tensors.iter().map(|tensor| stored[&tensor.name].clone()).collect();
         Ok((self.graph, stored))
+    }
+
+    fn check_all_taken(&self) -> Result<()> {
+        let is_left = |name: &&String| !self.ids.contains_key(*name) && !self.passed.contains(*name);
+        self.checkpoint.tensors.keys().find(is_left).map_or(Ok(()), |name| Err(ModelError::UnknownTensor(name.clone())))
     }
 
     fn full_name(&self, name: &str) -> String {

@@ -68,7 +68,7 @@ impl Builder<'_> {
 
     fn add_rotary(&mut self, frequencies: &[f64], magnitude: f64, adjacent_pairs: bool) -> RotaryId {
         let frequencies = frequencies.iter().map(|&frequency| frequency as f32).collect();
-        self.graph.rotaries.push(Rotary { frequencies, magnitude: magnitude as f32, adjacent_pairs });
+        self.graph.rotaries.push(Rotary { frequencies, magnitude: magnitude as f32, adjacent_pairs, is_ahead: false });
         RotaryId(self.graph.rotaries.len() - 1)
     }
 

@@ -3,7 +3,7 @@
 use super::gemma3::{self, PERIOD, capped_logits, sandwich};
 use crate::builder::{Builder, Heads, Pairs, Rotation};
 use crate::config::Config;
-use crate::family::{Family, ModelType};
+use crate::family::{Drafting, Family, ModelType};
 use crate::graph::check::MAX_HEAD_WIDTH;
 use crate::graph::{Activation, Attend, Mlp, Norm, Op, Pointwise, Route, StoreId, ValueId};
 use crate::{ModelError, Result};
@@ -34,18 +34,29 @@ const NAMES: &[(&str, &str)] = &[
     ("per_layer_input_gate", "inp_gate"),
     ("per_layer_projection", "proj"),
     ("post_per_layer_input_norm", "post_norm"),
+    ("pre_projection", "nextn.pre_projection"),
+    ("post_projection", "nextn.post_projection"),
 ];
 
-pub const FAMILY: Family =
-    Family { features: gemma3::FAMILY.features, names: NAMES, ..Family::new(TYPES, build, configure) };
+pub const FAMILY: Family = Family {
+    drafting: Drafting::Assisted,
+    features: gemma3::FAMILY.features,
+    names: NAMES,
+    ..Family::new(TYPES, build, configure)
+};
 
-fn build(g: &mut Builder) -> Result<ValueId> {
+/// Those of the layers without a window, and of those with one.
+pub fn heads(g: &mut Builder) -> Result<[Heads; 2]> {
     let rotation = Rotation { is_global: true, ..Rotation::of(Pairs::Halves) };
     let global = Heads { is_normed: true, scale: 1.0, ..g.heads(rotation)? };
     g.settings.expect("attention.scale", 1.0)?;
     let width = g.settings.count("attention.key_length_swa")?.unwrap_or(global.width).min(2 * MAX_HEAD_WIDTH);
     g.settings.expect_count("attention.value_length_swa", width)?;
-    let local = Heads { width, rotary: g.local_rotary(width)?, ..global };
+    Ok([global, Heads { width, rotary: g.local_rotary(width)?, ..global }])
+}
+
+fn build(g: &mut Builder) -> Result<ValueId> {
+    let [global, local] = heads(g)?;
     let first_sharing = g.layer_count.saturating_sub(g.settings.count("attention.shared_kv_layers")?.unwrap_or(0));
     let own_width = g.settings.count("embedding_length_per_layer_input")?;
 
@@ -110,7 +121,7 @@ fn feed_forward(g: &mut Builder, x: ValueId) -> Result<ValueId> {
     })
 }
 
-fn configure(config: &mut Config) -> Result<()> {
+pub fn configure(config: &mut Config) -> Result<()> {
     config.assume("sliding_window", 512);
     config.assume("hidden_size_per_layer_input", if config.model_type.contains("unified") { 0 } else { 256 });
     config.check("use_bidirectional_attention", |kind| kind == "vision")?;

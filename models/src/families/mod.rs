@@ -2,6 +2,7 @@
 
 mod gemma3;
 mod gemma4;
+mod gemma4_assistant;
 mod glm;
 mod gpt_oss;
 mod granite;
@@ -15,7 +16,7 @@ mod qwen3_next;
 
 use crate::builder::Builder;
 use crate::checkpoint::{Checkpoint, StoredTensor};
-use crate::family::{Family, ModelType};
+use crate::family::{Drafting, Family, ModelType};
 use crate::graph::Graph;
 use crate::{Metadata, ModelError, Result};
 
@@ -26,6 +27,7 @@ const ALL: &[Family] = &[
     qwen3_next::FAMILY,
     gemma3::FAMILY,
     gemma4::FAMILY,
+    gemma4_assistant::FAMILY,
     gpt_oss::FAMILY,
     mistral3::FAMILY,
     granite::FAMILY,
@@ -38,7 +40,8 @@ const ALL: &[Family] = &[
 fn find(name: &str, name_of: fn(&ModelType) -> &'static str) -> Result<(&'static Family, &'static ModelType)> {
     let all = || ALL.iter().flat_map(|family| family.types.iter().map(move |kind| (family, kind)));
     all().find(|(_, kind)| name_of(kind) == name).ok_or_else(|| {
-        let mut names: Vec<&str> = all().map(|(_, kind)| name_of(kind)).collect();
+        let models = all().filter(|(family, _)| !matches!(family.drafting, Drafting::Assistant(_)));
+        let mut names: Vec<&str> = models.map(|(_, kind)| name_of(kind)).collect();
         names.dedup();
         ModelError::UnknownArchitecture { name: name.chars().take(80).collect(), supported: names.join(", ") }
     })
@@ -59,4 +62,22 @@ pub fn build(checkpoint: &Checkpoint) -> Result<(Graph, Vec<StoredTensor>)> {
     let mut builder = Builder::new(architecture, family.features, checkpoint)?;
     (family.build)(&mut builder)?;
     builder.finish()
+}
+
+/// Whether a file beside a model of this architecture may draft for it.
+pub fn takes_drafter(architecture: &str) -> bool {
+    find(architecture, |kind| kind.2).is_ok_and(|(family, _)| !matches!(family.drafting, Drafting::Nothing))
+}
+
+/// A model's graph with the checkpoint as its drafter, and that one's tensors. It is a block, an assistant or a whole model.
+pub fn build_draft(checkpoint: &Checkpoint, model: &Graph, name: String) -> Result<(Graph, Vec<StoredTensor>)> {
+    let (family, &ModelType(_, _, architecture)) = of_metadata(&checkpoint.metadata)?;
+    let mut builder = Builder::new(architecture, family.features, checkpoint)?;
+    builder.start_after(model);
+    let carry = match family.drafting {
+        Drafting::Assistant(build) => build(&mut builder, model)?,
+        Drafting::Block(build) if !checkpoint.tensors.contains_key("token_embd.weight") => build(&mut builder, model)?,
+        _ => (family.build)(&mut builder).and_then(|_| builder.settings.check_all_read()).map(|()| None)?,
+    };
+    builder.finish_draft(model, name, carry)
 }

@@ -3,10 +3,10 @@
 use crate::builder::{Builder, Heads, Pairs, Rotation};
 use crate::checkpoint::{Checkpoint, StoredTensor};
 use crate::config::Config;
-use crate::family::{Family, ModelType};
+use crate::family::{Drafting, Family, ModelType};
 use crate::graph::check::MAX_DIMENSION;
-use crate::graph::{Activation, Mlp, Op, Scan, SharedExpert, Store, ValueId};
-use crate::{ModelError, Result, Value};
+use crate::graph::{Activation, Graph, Mlp, Op, Scan, SharedExpert, Store, TensorId, ValueId};
+use crate::{ModelError, Result, Value, views};
 
 const TYPES: &[ModelType] = &[
     ModelType("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen35"),
@@ -32,10 +32,15 @@ const NAMES: &[(&str, &str)] = &[
     ("linear_attn.out_proj", "ssm_out"),
     ("linear_attn.A_log", "ssm_a"),
     ("linear_attn.dt_bias", "ssm_dt.bias"),
+    ("mtp.fc", "nextn.eh_proj"),
+    ("mtp.pre_fc_norm_embedding", "nextn.enorm"),
+    ("mtp.pre_fc_norm_hidden", "nextn.hnorm"),
+    ("mtp.norm", "nextn.shared_head_norm"),
 ];
 
 /// Ollama's files carry a vision tower, and blocks that draft.
 pub const FAMILY: Family = Family {
+    drafting: Drafting::Block(draft),
     features: &["nextn_predict_layers"],
     spare_tensors: &["v.", "mm.", "mtp."],
     tidy,
@@ -46,7 +51,7 @@ pub const FAMILY: Family = Family {
 
 /// With `groups_heads`, the columns of each DeltaNet's output have the value heads of each key head together.
 pub fn build(g: &mut Builder, groups_heads: bool) -> Result<ValueId> {
-    let heads = Heads { is_normed: true, is_gated: true, ..g.heads(Rotation::of(Pairs::Halves))? };
+    let heads = heads(g)?;
     g.graph.yarn_from = Some(g.graph.max_context);
     // A model with few layers may have no DeltaNet.
     for key in ["ssm.conv_kernel", "ssm.group_count", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank"] {
@@ -64,6 +69,36 @@ pub fn build(g: &mut Builder, groups_heads: bool) -> Result<ValueId> {
         g.residual(x, "post_attention_norm", mlp)
     })?;
     g.logits(x, "output_norm")
+}
+
+fn heads(g: &mut Builder) -> Result<Heads> {
+    Ok(Heads { is_normed: true, is_gated: true, ..g.heads(Rotation::of(Pairs::Halves))? })
+}
+
+/// One more layer of attention. It uses the model's embeddings and output, unless it has its own.
+fn draft(g: &mut Builder, model: &Graph) -> Result<Option<TensorId>> {
+    let shape = |graph: &Graph| format!("{} of width {}", graph.architecture, graph.width);
+    let Some((output, _)) = model.entries.decode.output().filter(|_| shape(&g.graph) == shape(model)) else {
+        return Err(ModelError::OtherDrafter(format!(
+            "it is for a {}, and this is a {}",
+            shape(&g.graph),
+            shape(model)
+        )));
+    };
+    let heads = heads(g)?;
+    g.last_block(|g| {
+        let table = g.optional("nextn.embed_tokens.weight")?.unwrap_or(model.embedding());
+        let (token, state) = (g.push(Op::Lookup(table), &[]), g.state());
+        let pair = [g.norm(token, "nextn.enorm")?, g.norm(state, "nextn.hnorm")?];
+        let x = g.linear_of_pair(pair, "nextn.eh_proj")?;
+        let x = g.residual(x, "attn_norm", |g, x| g.attention(x, &heads))?;
+        let x = g.residual(x, "post_attention_norm", mlp)?;
+        let x = g.norm(x, "nextn.shared_head_norm")?;
+        let output = g.optional("nextn.shared_head_head.weight")?.unwrap_or(output);
+        g.push(Op::Linear(output), &[x]);
+        Ok(())
+    })?;
+    Ok(None)
 }
 
 fn is_recurrent(g: &mut Builder, layer: usize) -> Result<bool> {
@@ -119,6 +154,7 @@ fn mlp(g: &mut Builder, x: ValueId) -> Result<ValueId> {
 
 pub fn tidy(checkpoint: &mut Checkpoint) -> Result<()> {
     checkpoint.drop_keys(&["vision.", "vision_", "image_token_id", "mrope_sections", "rope.mrope_"]);
+    views::halve(checkpoint, "nextn.eh_proj")?;
     checkpoint.each_layer(|layer| {
         if let Some(bias) = layer.take("ssm_dt") {
             layer.add("ssm_dt.bias", bias)?;
@@ -166,7 +202,7 @@ fn convert(checkpoint: &mut Checkpoint) -> Result<()> {
 
 pub fn convert_vectors(checkpoint: &mut Checkpoint) -> Result<()> {
     // Every norm but DeltaNet's is stored less one.
-    checkpoint.change_vectors(|name| name.ends_with("_norm.weight") && !name.ends_with("ssm_norm.weight"), |x| x + 1.0);
+    checkpoint.change_vectors(|name| name.ends_with("norm.weight") && !name.ends_with("ssm_norm.weight"), |x| x + 1.0);
     checkpoint.change_vectors(|name| name.ends_with(".ssm_a"), |log| -log.exp());
     Ok(())
 }

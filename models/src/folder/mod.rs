@@ -7,11 +7,12 @@ mod shards;
 mod tokenizer;
 mod vocabulary;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value as Json;
 
-use crate::checkpoint::{Checkpoint, DIVISORS, StoredTensor, check_unchanged, map_file};
+use crate::checkpoint::{Checkpoint, DIVISORS, Reading, StoredTensor, check_unchanged, map_file};
 use crate::config::Config;
 use crate::family::ModelType;
 use crate::graph::check::MAX_DIMENSION;
@@ -25,7 +26,7 @@ const TEXT_EXTENSIONS: &[&str] = &["json", "jinja"];
 /// The ends of the names of matrices that stay as they are. Rounding a router would change which experts run.
 const UNROUNDED: &[&str] = &["ffn_gate_inp.weight", "conv1d.weight", "conv.weight", ".bias"];
 
-pub fn open(folder: &Path, quant: Quant) -> Result<Checkpoint, ModelError> {
+pub fn open(folder: &Path, quant: Quant, reading: Reading) -> Result<Checkpoint, ModelError> {
     let config = read_json(folder, "config.json")?.ok_or_else(|| without_config(folder))?;
     if folder.join("hadamard_packing.json").exists() {
         let found = "a model with a Hadamard transform in its weights, which is only read from GGUF";
@@ -39,8 +40,10 @@ pub fn open(folder: &Path, quant: Quant) -> Result<Checkpoint, ModelError> {
     let Config { json: config, mut metadata, divisors, spares, .. } = config;
     metadata.insert("general.name", name_of(folder));
 
-    let mut tensors = shards::tensors(folder, &names::Names { own: family.names, spares })?;
-    let divisors = divisors.filter(|divisors| !divisors.is_empty());
+    let layers = metadata.integer(&metadata.own_key("block_count")).unwrap_or(0) as usize;
+    let block = (reading == Reading::Block).then_some(layers);
+    let mut tensors = shards::tensors(folder, &names::Names { own: family.names, spares, block })?;
+    let divisors = divisors.filter(|divisors| !divisors.is_empty() && !tensors.is_empty());
     tensors.extend(divisors.map(|all| (DIVISORS.into(), StoredTensor::matrix(all.iter().copied(), all.len()))));
     let mut checkpoint =
         Checkpoint { metadata, tensors, hadamard: None, groups_folded_heads: false, original_row_order: true };
@@ -48,6 +51,10 @@ pub fn open(folder: &Path, quant: Quant) -> Result<Checkpoint, ModelError> {
     (family.tidy)(&mut checkpoint)?;
     checkpoint.unfuse()?;
     let tensors = &mut checkpoint.tensors;
+    if block.is_some() {
+        round(tensors, quant);
+        return Ok(checkpoint);
+    }
     // A stored output matrix is used even if the config says that it is tied, since merged models get that wrong.
     if config["tie_word_embeddings"] == true && !tensors.contains_key("token_embd.weight") {
         let shared = tensors.remove("output.weight");
@@ -55,8 +62,18 @@ pub fn open(folder: &Path, quant: Quant) -> Result<Checkpoint, ModelError> {
     } else if config["tie_word_embeddings"] == false && !tensors.contains_key("output.weight") {
         return Err(ModelError::Inconsistent("its output is not tied, yet lm_head.weight is missing".into()));
     }
+    round(tensors, quant);
+
+    let embedding = tensors.get("token_embd.weight").filter(|tensor| tensor.rows <= MAX_DIMENSION);
+    let embedding = embedding.ok_or_else(|| ModelError::Inconsistent("it has no usable embedding table".into()))?;
+    tokenizer::describe(folder, &config, embedding.rows, &mut checkpoint.metadata)?;
+    Ok(checkpoint)
+}
+
+/// Has the matrices quantised as they are read.
+fn round(tensors: &mut BTreeMap<String, StoredTensor>, quant: Quant) {
     let output = if tensors.contains_key("output.weight") { "output.weight" } else { "token_embd.weight" };
-    for (name, tensor) in tensors.iter_mut() {
+    for (name, tensor) in tensors {
         // Errors in the output matrix reach the logits undiluted, so llama.cpp's small quants also keep more of it.
         let is_small = matches!(quant, Quant::Q4_0 | Quant::Q4_1 | Quant::Q5_0 | Quant::Q5_1);
         let target = if is_small && name == output { Quant::Q8_0 } else { quant }.weight_type();
@@ -65,11 +82,6 @@ pub fn open(folder: &Path, quant: Quant) -> Result<Checkpoint, ModelError> {
             tensor.weight_type = target;
         }
     }
-
-    let embedding = tensors.get("token_embd.weight").filter(|tensor| tensor.rows <= MAX_DIMENSION);
-    let embedding = embedding.ok_or_else(|| ModelError::Inconsistent("it has no usable embedding table".into()))?;
-    tokenizer::describe(folder, &config, embedding.rows, &mut checkpoint.metadata)?;
-    Ok(checkpoint)
 }
 
 /// Every file that [`open`] may read, in order of name.

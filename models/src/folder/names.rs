@@ -38,7 +38,12 @@ pub struct Names {
     pub own: Table,
     /// The starts of the names of tensors that change no logit of text.
     pub spares: Vec<String>,
+    /// With this, only the block that drafts is read, as the layer of this number.
+    pub block: Option<usize>,
 }
+
+/// The start of the names of that block's tensors.
+const BLOCK: &str = "mtp.";
 
 /// Without the names of the classes that wrap the language model.
 fn unwrapped(name: &str) -> &str {
@@ -53,11 +58,19 @@ fn find(table: Table, name: &str) -> Option<&'static str> {
 
 impl Names {
     pub fn is_spare(&self, name: &str) -> bool {
+        if self.block.is_some() {
+            let name = unwrapped(name);
+            return !name.starts_with(BLOCK) || name.starts_with("mtp.layers.") && !name.starts_with("mtp.layers.0.");
+        }
         // Old checkpoints save this table, which `transformers` itself computes again from the config.
         name.ends_with("rotary_emb.inv_freq") || self.spares.iter().any(|start| unwrapped(name).starts_with(start))
     }
 
     pub fn in_gguf(&self, name: &str) -> Option<String> {
+        if let Some(layer) = self.block {
+            let name = unwrapped(name);
+            return Some(format!("blk.{layer}.{}", self.renamed(name.strip_prefix("mtp.layers.0.").unwrap_or(name))?));
+        }
         match unwrapped(name).strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
             Some((layer, name)) => Some(format!("blk.{layer}.{}", self.renamed(name)?)),
             None => self.renamed(unwrapped(name)),

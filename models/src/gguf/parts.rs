@@ -6,12 +6,16 @@ use std::path::Path;
 use super::folding::Folding;
 use super::spares::Spares;
 use super::{Gguf, MAX_TENSORS, factors, foreign};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Reading};
 use crate::{Metadata, ModelError, families};
 
-pub fn open(path: &Path) -> Result<Checkpoint, ModelError> {
-    let checkpoint = gather(path, Gguf::open(path)?, |part| part.exists().then(|| Gguf::open(part)).transpose())?;
-    foreign::warn_of_unknown(&checkpoint.metadata);
+pub fn open(path: &Path, reading: Reading) -> Result<Checkpoint, ModelError> {
+    let first = Gguf::open(path)?;
+    let others = other_parts(path, &first, |part| part.exists().then(|| Gguf::open(part)).transpose())?;
+    let checkpoint = join(path, first, &others, reading)?;
+    if reading == Reading::Model {
+        foreign::warn_of_unknown(&checkpoint.metadata);
+    }
     Ok(checkpoint)
 }
 
@@ -22,20 +26,25 @@ pub fn gather<E: From<ModelError>>(
     open_part: impl FnMut(&Path) -> Result<Option<Gguf>, E>,
 ) -> Result<Checkpoint, E> {
     let others = other_parts(path, &first, open_part)?;
-    Ok(join(path, first, &others)?)
+    Ok(join(path, first, &others, Reading::Model)?)
 }
 
-fn join(path: &Path, mut first: Gguf, others: &[Gguf]) -> Result<Checkpoint, ModelError> {
-    check_is_model(path, &first, others)?;
+fn join(path: &Path, mut first: Gguf, others: &[Gguf], reading: Reading) -> Result<Checkpoint, ModelError> {
+    check_is_model(path, &first, others, reading)?;
     // No other quant would help with an unknown architecture, so that is reported before any type.
     let (family, _) = families::of_metadata(&first.metadata)?;
     let spares = Spares::of(family, &first.metadata);
-    let folding = Folding::take(&mut first.metadata, &spares)?;
+    let is_block = spares.are_all(std::iter::once(&first).chain(others).flat_map(Gguf::tensor_names));
+    let is_block = is_block || reading == Reading::Block;
+    let mut folding = Folding::take(&mut first.metadata, &spares)?;
+    // A block cannot read embeddings that are folded.
+    let is_shut_out = is_block && folding.take().is_some();
+    let is_read = |name: &&str| if is_block { spares.is_of_block(name) && !is_shut_out } else { !spares.has(name) };
     foreign::check(&first.metadata)?;
 
     let mut tensors = BTreeMap::new();
     for part in std::iter::once(&first).chain(others) {
-        for name in part.tensor_names().filter(|name| !spares.has(name)) {
+        for name in part.tensor_names().filter(is_read) {
             if tensors.insert(name.to_owned(), part.tensor(name)?.clone()).is_some() {
                 return Err(ModelError::Inconsistent(format!("two of its parts hold {name:?}")));
             }
@@ -54,9 +63,13 @@ fn join(path: &Path, mut first: Gguf, others: &[Gguf]) -> Result<Checkpoint, Mod
     Ok(checkpoint)
 }
 
-fn check_is_model(path: &Path, first: &Gguf, others: &[Gguf]) -> Result<(), ModelError> {
-    const DRAFTER: (&str, &str) =
-        ("a draft model, which only guesses tokens for another", "give that model's GGUF file");
+fn check_is_model(path: &Path, first: &Gguf, others: &[Gguf], reading: Reading) -> Result<(), ModelError> {
+    const DRAFTER: (&str, &str) = (
+        "a draft model, which only guesses tokens for another",
+        "give that model's GGUF file, and this one as --draft",
+    );
+    const OTHER_DRAFTER: (&str, &str) =
+        ("a draft model of a kind that is not supported", "give the model's own GGUF file, and no --draft");
     let names = std::iter::once(first).chain(others).flat_map(Gguf::tensor_names);
     let spares = families::of_metadata(&first.metadata).map(|(family, _)| Spares::of(family, &first.metadata));
     let (found, remedy) = match (first.metadata.string("general.type"), first.metadata.string("general.architecture")) {
@@ -65,8 +78,9 @@ fn check_is_model(path: &Path, first: &Gguf, others: &[Gguf]) -> Result<(), Mode
             ("a vision projector, not a language model", "give the GGUF file beside it without \"mmproj\" in its name")
         }
         (Some("imatrix"), _) => ("an imatrix, not a model", "give the model, and pass this file as --profile"),
-        (_, Some("dflash" | "eagle3" | "gemma4-assistant")) => DRAFTER,
-        _ if spares.is_ok_and(|spares| spares.are_all(names)) => DRAFTER,
+        (_, Some("dflash" | "eagle3")) => OTHER_DRAFTER,
+        (_, Some("gemma4-assistant")) if reading == Reading::Model => DRAFTER,
+        _ if reading == Reading::Model && spares.is_ok_and(|spares| spares.are_all(names)) => DRAFTER,
         _ if first.tensors.is_empty() && others.is_empty() => {
             ("a vocabulary without weights", "give the GGUF file of the whole model")
         }

@@ -28,6 +28,11 @@ impl Spares {
             || self.starts.iter().any(|start| name.starts_with(start))
     }
 
+    /// Whether a tensor is of the first block that drafts.
+    pub fn is_of_block(&self, name: &str) -> bool {
+        !self.blocks.is_empty() && name.starts_with(&format!("blk.{}.", self.blocks.start))
+    }
+
     /// Whether these are the tensors of a file that holds blocks that draft, and none of the model's own.
     pub fn are_all<'a>(&self, names: impl Iterator<Item = &'a str>) -> bool {
         let mut in_blocks = names.filter(|name| name.starts_with("blk.")).peekable();

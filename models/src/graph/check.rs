@@ -15,8 +15,8 @@ use std::ops::RangeInclusive;
 use kernels_ir::layout::{Layout, SPAN};
 
 use super::{
-    Attend, Conv, Ffn, Graph, Latent, Mlp, Node, Norm, Op, Pointwise, RotaryId, Route, Scan, Scoring, Store, StoreId,
-    Tensor, TensorId,
+    Attend, Conv, Draft, Entry, Ffn, Graph, Latent, Mlp, Node, Norm, Op, Pointwise, RotaryId, Route, Scan, Scoring,
+    Store, StoreId, Tensor, TensorId,
 };
 use crate::ModelError;
 use crate::hadamard::Hadamard;
@@ -57,6 +57,9 @@ macro_rules! ensure_supported {
 
 struct Checker<'a> {
     graph: &'a Graph,
+    entry: &'a Entry,
+    /// That of the entry's layers.
+    width: usize,
     widths: Vec<usize>,
     /// For each store that has been written, the width of a head there.
     written: Vec<Option<usize>>,
@@ -67,8 +70,8 @@ impl Graph {
         self.widths().map(drop)
     }
 
-    /// The width of each value of `decode`, if the graph is valid.
-    pub fn widths(&self) -> Result<Vec<usize>, ModelError> {
+    /// The width of each value of `decode`, and of any drafter, if the graph is valid.
+    pub fn widths(&self) -> Result<[Vec<usize>; 2], ModelError> {
         self.tensors.iter().try_for_each(check_tensor)?;
         ensure!((1..=u32::MAX as usize).contains(&self.max_context), "its context is {} tokens", self.max_context);
         ensure!(self.rotaries.len() <= MAX_ROTARIES, "it has {} rotations", self.rotaries.len());
@@ -77,21 +80,21 @@ impl Graph {
             ensure!(finite && is_positive(rotary.magnitude), "its rotary scaling is not finite and positive");
             ensure!(2 * rotary.frequencies.len() <= MAX_HEAD_WIDTH, "it rotates more channels than a head can have");
         }
-        let nodes = &self.entries.decode.nodes;
-        let mut checker = Checker { graph: self, widths: Vec::new(), written: vec![None; self.stores.len()] };
-        for (index, layer) in nodes.chunk_by(|a, b| a.layer == b.layer).enumerate() {
-            ensure!(layer[0].layer == index, "layer {} is out of order", layer[0].layer);
-            ensure!(index < MAX_LAYERS && layer.len() <= MAX_LAYER_NODES, "it has too many layers or operations");
-            for node in layer {
-                let width = checker.node(node)?;
-                checker.widths.push(width);
+        let (entry, written) = (&self.entries.decode, vec![None; self.stores.len()]);
+        ensure!(entry.state().is_none(), "only a drafter reads a model's state");
+        let mut checker = Checker { graph: self, entry, width: self.width, widths: Vec::new(), written };
+        let widths = checker.all()?;
+        for node in &entry.nodes {
+            if let Op::Lookup(table) = node.op {
+                checker.shape(table, self.vocabulary_size(), self.tensor(table).cols)?;
             }
         }
-        ensure!(checker.written.iter().all(Option::is_some) && !nodes.is_empty(), "a store of it is never written");
-        checker.shape(self.embedding(), checker.widths[nodes.len() - 1], self.width)?;
+        checker.shape(self.embedding(), widths[widths.len() - 1], self.width)?;
+        let drafted = self.entries.draft.as_ref().map(|draft| checker.draft(draft, &widths)).transpose()?;
+        ensure!(checker.written.iter().all(Option::is_some), "a store of it is never written");
         self.tensors.iter().filter(|tensor| tensor.folded).try_for_each(|tensor| self.check_folded(tensor))?;
         self.check_folded_alike()?;
-        Ok(checker.widths)
+        Ok([widths, drafted.unwrap_or_default()])
     }
 
     fn check_folded_alike(&self) -> Checked {
@@ -125,19 +128,60 @@ impl Graph {
     }
 }
 
-impl Checker<'_> {
+impl<'a> Checker<'a> {
+    /// The widths of the entry's values.
+    fn all(&mut self) -> Checked<Vec<usize>> {
+        ensure!(!self.entry.nodes.is_empty(), "it has no operations");
+        for (index, layer) in self.entry.nodes.chunk_by(|a, b| a.layer == b.layer).enumerate() {
+            ensure!(layer[0].layer == index, "layer {} is out of order", layer[0].layer);
+            ensure!(index < MAX_LAYERS && layer.len() <= MAX_LAYER_NODES, "it has too many layers or operations");
+            for node in layer {
+                let width = self.node(node)?;
+                self.widths.push(width);
+            }
+        }
+        Ok(std::mem::take(&mut self.widths))
+    }
+
+    /// Comes after `decode`, whose values have these widths.
+    fn draft(&mut self, draft: &'a Draft, decoded: &[usize]) -> Checked<Vec<usize>> {
+        let (graph, own) = (self.graph, self.written.iter().flatten().count());
+        let is_apart = draft.first_tensor <= graph.tensors.len() && draft.first_rotary <= graph.rotaries.len();
+        ensure!(is_apart && draft.first_store == own, "its drafter's parts are out of place");
+        (self.entry, self.width) = (&draft.entry, draft.width);
+        let widths = self.all()?;
+        let Some((output, carried)) = draft.entry.output().zip(graph.entries.decode.output()).map(|both| both.0) else {
+            return Err(ModelError::Inconsistent("no product gives its drafter's logits".into()));
+        };
+        let mut read =
+            draft.entry.nodes.iter().filter_map(|node| if let Op::Lookup(id) = node.op { Some(id) } else { None });
+        let is_folded = |id: TensorId| graph.tensor(id).folded;
+        let has_folded = graph.tensors[draft.first_tensor..].iter().any(|tensor| tensor.folded);
+        ensure_supported!(
+            !has_folded && !is_folded(output) && !read.any(is_folded),
+            "its drafter has a Hadamard transform"
+        );
+        if draft.entry.state().is_some() {
+            let is_alike = graph.entries.decode.output().is_some_and(|(_, state)| decoded[state.0] == graph.width);
+            ensure!(
+                is_alike && (draft.carry.is_some() || widths[carried.0] == graph.width),
+                "its drafter's state is misshapen"
+            );
+        }
+        draft.carry.iter().try_for_each(|&carry| self.shape(carry, graph.width, widths[carried.0]))?;
+        Ok(widths)
+    }
+
     /// The width of the node's result.
     fn node(&mut self, node: &Node) -> Checked<usize> {
         ensure!(node.inputs.iter().all(|input| input.0 < self.widths.len()), "a value is read before it is made");
         match (&node.op, node.inputs.len()) {
-            (&Op::Lookup(table), 0) => {
-                let cols = self.known(table)?.cols;
-                self.shape(table, self.graph.vocabulary_size(), cols).map(|()| cols)
-            }
+            (&Op::Lookup(table), 0) => Ok(self.known(table)?.cols),
+            (Op::State, 0) => Ok(self.graph.width),
             (&Op::Norm(norm), 1) => {
                 let width = self.width_of(node, 0);
                 let run = self.known(norm.weight)?.cols;
-                let is_in_runs = run.is_multiple_of(SPAN) && width.is_multiple_of(run) && width != self.graph.width;
+                let is_in_runs = run.is_multiple_of(SPAN) && width.is_multiple_of(run) && width != self.width;
                 self.norm(norm, if is_in_runs { run } else { width }).map(|()| width)
             }
             (&Op::Linear(matrix), 1) => {
@@ -164,7 +208,7 @@ impl Checker<'_> {
 
     /// Blames the matrix that made the input, if one did.
     fn input(&self, node: &Node, input: usize, width: usize) -> Checked {
-        if let Op::Linear(matrix) = self.graph.entries.decode.node(node.inputs[input]).op {
+        if let Op::Linear(matrix) = self.entry.node(node.inputs[input]).op {
             return self.shape(matrix, width, self.known(matrix)?.cols);
         }
         let found = self.width_of(node, input);
@@ -315,14 +359,14 @@ impl Checker<'_> {
     }
 
     fn mlp(&self, node: &Node, op: &Mlp) -> Checked<usize> {
-        let width = self.graph.width;
+        let width = self.width;
         self.input(node, 0, width)?;
         if node.inputs.len() == 1 {
             ensure!(op.biases.is_none() && op.shared.is_none(), "a dense layer has the parts of experts");
             return self.ffn(op.ffn, 1).map(|()| width);
         }
         let count = self.width_of(node, 1);
-        let is_routed = matches!(self.graph.entries.decode.node(node.inputs[1]).op, Op::Route(_));
+        let is_routed = matches!(self.entry.node(node.inputs[1]).op, Op::Route(_));
         ensure!(is_routed, "the experts of layer {} have no router", node.layer);
         self.ffn(op.ffn, count)?;
         let down = self.known(op.ffn.down)?;
@@ -341,9 +385,9 @@ impl Checker<'_> {
     /// The tensors hold the rows of `count` networks.
     fn ffn(&self, ffn: Ffn, count: usize) -> Checked {
         let neurons = self.known(ffn.gate)?.rows.div_ceil(count);
-        self.shape(ffn.gate, count * neurons, self.graph.width)?;
-        self.shape(ffn.up, count * neurons, self.graph.width)?;
-        self.shape(ffn.down, count * self.graph.width, neurons)
+        self.shape(ffn.gate, count * neurons, self.width)?;
+        self.shape(ffn.up, count * neurons, self.width)?;
+        self.shape(ffn.down, count * self.width, neurons)
     }
 
     fn norm(&self, norm: Norm, width: usize) -> Checked {

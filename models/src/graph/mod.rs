@@ -57,6 +57,28 @@ pub struct Graph {
 pub struct Entries {
     /// From tokens to the logits of those that follow.
     pub decode: Entry,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub draft: Option<Draft>,
+}
+
+/// Guesses the tokens that `decode` will give.
+///
+/// If it reads [`Op::State`], its row for a position has the token that follows that position. Otherwise it is a model of
+/// its own, whose rows are as `decode`'s.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Draft {
+    pub name: String,
+    pub entry: Entry,
+    /// That of its own layers.
+    pub width: usize,
+    /// Turns what its output matrix reads into the state for its next guess, if that is not the same.
+    pub carry: Option<TensorId>,
+    /// Whether it was asked for. Otherwise a plan takes it only for a gain.
+    pub is_wanted: bool,
+    /// The graph's tensors from here on are the drafter's alone, as are its rotaries and stores from the next two.
+    pub first_tensor: usize,
+    pub first_rotary: usize,
+    pub first_store: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -93,6 +115,9 @@ pub struct Rotary {
     pub magnitude: f32,
     /// Whether pair `i` is channels `2i` and `2i + 1`, and not `i` and `i + frequencies.len()`.
     pub adjacent_pairs: bool,
+    /// Whether a row is turned as the position after its own is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_ahead: bool,
 }
 
 impl Store {
@@ -123,6 +148,17 @@ impl Entry {
         self.nodes.iter().enumerate().map(|(index, node)| (ValueId(index), node))
     }
 
+    /// The last product's matrix, and the value that it reads.
+    pub fn output(&self) -> Option<(TensorId, ValueId)> {
+        let product =
+            |node: &Node| if let Op::Linear(matrix) = node.op { Some((matrix, node.inputs[0])) } else { None };
+        self.nodes.iter().rev().find_map(product)
+    }
+
+    pub fn state(&self) -> Option<ValueId> {
+        self.nodes.iter().position(|node| node.op == Op::State).map(ValueId)
+    }
+
     /// The norm of which a value is a multiple, if it is one, and that norm's input.
     pub fn norm_behind(&self, value: ValueId) -> Option<(Norm, ValueId)> {
         let node = self.node(value);
@@ -150,6 +186,29 @@ impl Graph {
 
     pub fn store(&self, id: StoreId) -> Store {
         self.stores[id.0]
+    }
+
+    /// Those that are not a drafter's.
+    pub fn own_tensors(&self) -> &[Tensor] {
+        &self.tensors[..self.entries.draft.as_ref().map_or(self.tensors.len(), |draft| draft.first_tensor)]
+    }
+
+    /// Those that are not a drafter's.
+    pub fn own_rotaries(&self) -> &[Rotary] {
+        &self.rotaries[..self.entries.draft.as_ref().map_or(self.rotaries.len(), |draft| draft.first_rotary)]
+    }
+
+    /// Whether the drafter has stores of its own. One that has none makes all its guesses from one position.
+    pub fn drafter_stores(&self) -> bool {
+        self.entries.draft.as_ref().is_some_and(|draft| draft.first_store < self.stores.len())
+    }
+
+    pub fn drop_drafter(&mut self) {
+        if let Some(draft) = self.entries.draft.take() {
+            self.tensors.truncate(draft.first_tensor);
+            self.rotaries.truncate(draft.first_rotary);
+            self.stores.truncate(draft.first_store);
+        }
     }
 
     pub fn layer_count(&self) -> usize {

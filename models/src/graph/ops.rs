@@ -30,6 +30,9 @@ pub enum Op {
     Scan(Scan),
     Route(Route),
     Mlp(Mlp),
+    /// For a drafter: what the model's output matrix reads at the row's position. After its first guess, it is the
+    /// drafter's own in place of that. It has no input.
+    State,
 }
 
 /// `x / sqrt(mean(x²) + epsilon) × weight`, for each run of channels that is as wide as the weight.

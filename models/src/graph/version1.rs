@@ -92,7 +92,7 @@ impl From<Version1> for Graph {
             tensors: old.tensors,
             rotaries: vec![old.rotary],
             stores,
-            entries: Entries { decode },
+            entries: Entries { decode, draft: None },
             hadamard: None,
         }
     }

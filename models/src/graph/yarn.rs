@@ -51,13 +51,14 @@ impl Graph {
             [1.0, second, .., last] => (second.powi(frequencies.len() as i32 - 1) / last - 1.0).abs() < 1e-3,
             _ => false,
         };
-        let are_plain = self.rotaries.iter().all(|rotary| rotary.magnitude == 1.0 && is_plain(&rotary.frequencies));
+        let are_plain =
+            self.own_rotaries().iter().all(|rotary| rotary.magnitude == 1.0 && is_plain(&rotary.frequencies));
         let most = self.yarn_from?.checked_mul(MOST_FACTOR)?;
         (are_plain && most > self.max_context).then_some(most)
     }
 
     pub fn is_stretched(&self) -> bool {
-        self.yarn_from.is_some() && self.rotaries.iter().any(|rotary| rotary.magnitude != 1.0)
+        self.yarn_from.is_some() && self.own_rotaries().iter().any(|rotary| rotary.magnitude != 1.0)
     }
 
     /// Applies as much YaRN as `context` needs, since more costs quality on short texts. It does nothing if the model
@@ -66,7 +67,9 @@ impl Graph {
         let is_offered = context > self.max_context && self.stretched_context().is_some_and(|most| context <= most);
         let Some(trained) = self.yarn_from.filter(|_| is_offered) else { return };
         let yarn = Yarn::usual(context as f64 / trained as f64, trained as f64);
-        for rotary in &mut self.rotaries {
+        // A block that drafts turns its heads as the model does.
+        let own = self.own_rotaries().to_vec();
+        for rotary in self.rotaries.iter_mut().filter(|rotary| own.contains(rotary)) {
             let mut frequencies: Vec<f64> = rotary.frequencies.iter().map(|&frequency| frequency.into()).collect();
             let pairs = frequencies.len();
             let base = frequencies[pairs - 1].powf(-(pairs as f64) / (pairs - 1) as f64);

@@ -104,7 +104,7 @@ fn rotate(rotary: &Rotary, position: usize, head: &mut [f32]) {
     for (pair, frequency) in rotary.frequencies.iter().enumerate() {
         let (a, b) =
             if rotary.adjacent_pairs { (2 * pair, 2 * pair + 1) } else { (pair, pair + rotary.frequencies.len()) };
-        let (sin, cos) = (position as f32 * frequency).sin_cos();
+        let (sin, cos) = ((position + usize::from(rotary.is_ahead)) as f32 * frequency).sin_cos();
         let (x, y) = (head[a] * rotary.magnitude, head[b] * rotary.magnitude);
         (head[a], head[b]) = (x * cos - y * sin, x * sin + y * cos);
     }

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use rows::{Activations, add_scaled, gate, linear, log_softmax, normalised};
 
 use crate::Model;
-use crate::graph::{Op, Pointwise};
+use crate::graph::{Entry, Op, Pointwise};
 
 /// For each layer with experts, the `used` experts of each token in turn.
 pub type Choices = BTreeMap<usize, Vec<u32>>;
@@ -45,10 +45,59 @@ pub fn selecting(model: &Model, tokens: &[u32], select: Select<'_>) -> Vec<Vec<f
     run(model, tokens, &Choices::new(), select).0
 }
 
+/// The drafter's logits for the token after next, at each token but the last. Then come those after each of `guesses`,
+/// which it is taken to have made in turn.
+///
+/// # Panics
+///
+/// If the model has no drafter, or there are under two tokens.
+pub fn draft_logits(model: &Model, tokens: &[u32], guesses: &[u32]) -> Vec<Vec<f32>> {
+    let (graph, routed) = (&model.graph, Choices::new());
+    let draft = graph.entries.draft.as_ref().expect("the model has a drafter");
+    let mut stores = vec![attention::Kept::default(); graph.stores.len()];
+    let mut run = |entry, tokens: &[u32], states: &Activations| {
+        run_entry(model, entry, (tokens, states), &mut stores, &routed, &|_, _, _| ())
+    };
+    if draft.entry.state().is_none() {
+        return run(&draft.entry, &[tokens, guesses].concat(), &Vec::new()).logits.split_off(1);
+    }
+    let mut states = run(&graph.entries.decode, &tokens[..tokens.len() - 1], &Vec::new()).states;
+    let mut tokens = tokens[1..].to_vec();
+    let Outcome { mut logits, states: mut own, .. } = run(&draft.entry, &tokens, &states);
+    for &guess in guesses {
+        let carried = own.split_off(own.len() - 1);
+        let kept = tokens.len() - usize::from(!graph.drafter_stores());
+        tokens.splice(kept.., [guess]);
+        states.splice(kept.., draft.carry.map_or(carried.clone(), |carry| linear(model, carry, &carried)));
+        let mut outcome = run(&draft.entry, &tokens, &states);
+        logits.extend(outcome.logits.pop());
+        own = outcome.states;
+    }
+    logits
+}
+
+struct Outcome {
+    logits: Activations,
+    /// What the output matrix read.
+    states: Activations,
+    preferred: Choices,
+}
+
 fn run(model: &Model, tokens: &[u32], choices: &Choices, select: Select<'_>) -> (Vec<Vec<f32>>, Choices) {
-    let entry = &model.graph.entries.decode;
-    let mut preferred = Choices::new();
     let mut stores = vec![attention::Kept::default(); model.graph.stores.len()];
+    let outcome = run_entry(model, &model.graph.entries.decode, (tokens, &Vec::new()), &mut stores, choices, select);
+    (outcome.logits, outcome.preferred)
+}
+
+fn run_entry(
+    model: &Model,
+    entry: &Entry,
+    (tokens, given): (&[u32], &Activations),
+    stores: &mut [attention::Kept],
+    choices: &Choices,
+    select: Select<'_>,
+) -> Outcome {
+    let (mut preferred, mut states, output) = (Choices::new(), Activations::new(), entry.output());
     let mut values: Vec<Activations> = Vec::new();
     let last_readers: BTreeMap<_, _> =
         entry.values().flat_map(|(value, node)| node.inputs.iter().map(move |&input| (input, value))).collect();
@@ -61,6 +110,7 @@ fn run(model: &Model, tokens: &[u32], choices: &Choices, select: Select<'_>) -> 
                 model.graph.folding(table).inspect(|hadamard| rows.iter_mut().for_each(|x| hadamard.undo(x)));
                 rows
             }
+            Op::State => given.clone(),
             &Op::Norm(norm) => normalised(model, norm, inputs[0].clone()),
             &Op::Linear(matrix) => linear(model, matrix, inputs[0]),
             &Op::Map(pointwise) => map(model, pointwise, &inputs),
@@ -80,10 +130,13 @@ fn run(model: &Model, tokens: &[u32], choices: &Choices, select: Select<'_>) -> 
                 linear(model, op.ffn.down, &hidden)
             }
         };
+        if output.is_some_and(|(_, read)| read == value) {
+            states.clone_from(&result);
+        }
         values.push(result);
         node.inputs.iter().filter(|input| last_readers[input] == value).for_each(|input| values[input.0] = Vec::new());
     }
-    (values.pop().unwrap_or_default(), preferred)
+    Outcome { logits: values.pop().unwrap_or_default(), states, preferred }
 }
 
 fn map(model: &Model, pointwise: Pointwise, inputs: &[&Activations]) -> Activations {

@@ -54,7 +54,7 @@ impl Spec {
     pub(super) fn deal_layer(&self, layer: usize, out: &mut Dealer) -> io::Result<()> {
         let prefix = &format!("blk.{layer}.");
         out.vector(format!("{prefix}attn_norm.weight"), self.width, 1.0);
-        if self.is_hybrid() && !(layer + 1).is_multiple_of(self.attention_interval) {
+        if self.is_hybrid() && layer < self.layers && !(layer + 1).is_multiple_of(self.attention_interval) {
             self.deal_delta_net(prefix, out)?;
         } else {
             self.deal_attention(prefix, out)?;

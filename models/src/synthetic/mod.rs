@@ -51,6 +51,8 @@ pub struct Spec {
     pub types: Vec<&'static str>,
     /// The block of a Hadamard transform that every matrix has.
     pub hadamard: Option<usize>,
+    /// Whether a `qwen35` or a `qwen35moe` has a block that drafts.
+    pub drafts: bool,
     pub seed: u64,
 }
 
@@ -76,6 +78,7 @@ impl Default for Spec {
             attention_interval: 2,
             types: vec!["Q8_0"],
             hadamard: None,
+            drafts: false,
             seed: 1,
         }
     }
@@ -92,7 +95,7 @@ impl Spec {
         metadata.insert("general.architecture", architecture);
         metadata.insert("general.name", format!("synthetic-{architecture}"));
         for (key, count) in [
-            ("block_count", self.layers),
+            ("block_count", self.layers + usize::from(self.drafts)),
             ("context_length", self.context),
             ("embedding_length", self.width),
             ("feed_forward_length", self.ffn),
@@ -105,6 +108,9 @@ impl Spec {
         }
         metadata.insert(format!("{architecture}.attention.layer_norm_rms_epsilon"), 1e-5);
         metadata.insert(format!("{architecture}.rope.freq_base"), 10_000.0);
+        if self.drafts {
+            metadata.insert(format!("{architecture}.nextn_predict_layers"), 1);
+        }
         self.describe_layers(&mut metadata)?;
         self.hadamard.map(|block| self.describe_folding(block, &mut metadata)).transpose()?;
         Ok(metadata)
@@ -122,6 +128,14 @@ impl Spec {
         out.vector("output_norm.weight".into(), width, 1.0);
         if !self.tied {
             out.matrix("output".into(), self.vocabulary, width, LOGIT_SPREAD)?;
+        }
+        if self.drafts {
+            self.deal_layer(self.layers, &mut out)?;
+            let name = |part: &str| format!("blk.{}.nextn.{part}", self.layers);
+            out.matrix(name("eh_proj"), width, 2 * width, 1.0)?;
+            ["enorm", "hnorm", "shared_head_norm"]
+                .into_iter()
+                .for_each(|norm| out.vector(name(norm) + ".weight", width, 1.0));
         }
         Ok(out.tensors)
     }

@@ -4,14 +4,19 @@
 //! - Every wait follows its flag's one signal in the list. So the list is a valid order, and nothing deadlocks.
 //! - Two steps that touch the same bytes, one of them to write, are ordered by their queue or by flags.
 //! - What a kernel writes overlaps none of its other arguments.
-//! - Nothing reads scratch memory that no earlier step wrote.
+//! - Nothing reads scratch memory that no earlier step wrote. For a drafter, the model's step before it counts.
 
 use std::collections::HashMap;
 
 use kernels_ir::layout::padded;
+use kernels_ir::picks::{ORDER_WORDS, PICK_WORDS};
+use kernels_ir::table::{MAX_GUESSES, MAX_WANTED};
 use kernels_ir::{Extent, Kernel};
 
-use crate::{Action, BufferId, Contents, Flag, Home, Lane, Logits, Program, Queue, Schedule, Slice, Step};
+use crate::{
+    Action, Buffer, BufferId, Contents, Drafting, Flag, Home, Lane, Logits, Program, Queue, Round, Schedule, Slice,
+    Step,
+};
 
 /// Far above any real buffer, and low enough that no size overflows when pages or slots multiply it.
 const MAX_BUFFER_BYTES: u64 = 1 << 42;
@@ -22,17 +27,55 @@ pub struct CheckError(String);
 
 pub fn check(program: &Program) -> Result<(), CheckError> {
     outline(program).map_err(CheckError)?;
-    let run = |what: &str, steps: &mut dyn Iterator<Item = &Step>| {
+    program.drafting.iter().try_for_each(|drafting| outline_drafting(program, drafting)).map_err(CheckError)?;
+    Checker::new(program).run("the setup", program.setup.iter())?;
+    for (index, schedule) in program.schedules.iter().enumerate() {
         let mut checker = Checker::new(program);
-        steps.enumerate().try_for_each(|(index, step)| {
-            checker.step(step).map_err(|problem| CheckError(format!("step {index} of {what} {problem}")))
-        })
-    };
-    run("the setup", &mut program.setup.iter())?;
-    for schedule in &program.schedules {
-        run(&format!("the {}-row schedule", schedule.rows), &mut schedule.body.iter().chain(&schedule.head))?;
+        checker.run(&format!("the {}-row schedule", schedule.rows), schedule.body.iter().chain(&schedule.head))?;
+        let Some(Drafting { rounds, prefill, .. }) = &program.drafting else { continue };
+        match rounds.get(index) {
+            Some(round) => checker.run(&format!("the {}-row round", round.rows), round.steps())?,
+            None if index + 1 == program.schedules.len() => {
+                checker.run("the drafter's prefill", prefill.body.iter())?
+            }
+            None => {}
+        }
     }
     Ok(())
+}
+
+fn outline_drafting(program: &Program, drafting: &Drafting) -> Result<(), String> {
+    let (Drafting { rounds, prefill, guesses, vocabulary, logits, .. }, (decoding, chunks)) =
+        (drafting, program.phases());
+    let are_alike = rounds.iter().map(|round| round.rows).eq(decoding.iter().map(|schedule| schedule.rows));
+    let are_whole = guesses.len() == MAX_GUESSES && rounds.iter().all(|round| round.guesses.len() == MAX_GUESSES);
+    let is_mark = |step: &Step| matches!(step.action, Action::Wave(_) | Action::ForLogits(_));
+    let has_marks = rounds.iter().flat_map(Round::steps).chain(&prefill.body).any(is_mark);
+    let fits = prefill.rows == chunks[0].rows * prefill.waves.len() && prefill.rows <= chunks[chunks.len() - 1].rows;
+    if !are_alike || !are_whole || has_marks || !has_waves(prefill) || !fits || !prefill.head.is_empty() {
+        return Err("its drafter does not match its schedules".into());
+    }
+    for (slice, words) in guesses.iter().flat_map(|guess| [(guess.orders, ORDER_WORDS), (guess.picks, PICK_WORDS)]) {
+        in_bounds(program, slice)?;
+        let Buffer { home, contents, .. } = *program.buffer(slice.buffer);
+        if matches!(home, Home::Gpu(_))
+            || contents != Contents::Lasting
+            || slice.len_bytes < (4 * words * MAX_WANTED) as u64
+        {
+            return Err("its drafter's guesses have no room on the host".into());
+        }
+    }
+    in_bounds(program, *logits)?;
+    let has_room = (1..=program.vocabulary()).contains(vocabulary)
+        && logits.len_bytes >= (4 * padded(*vocabulary) * MAX_WANTED) as u64;
+    has_room.then_some(()).ok_or_else(|| "its drafter's logits have no room".into())
+}
+
+fn has_waves(Schedule { rows, body, waves, .. }: &Schedule) -> bool {
+    waves.first() == Some(&0)
+        && waves.is_sorted()
+        && waves[waves.len() - 1] <= body.len()
+        && rows.is_multiple_of(waves.len())
 }
 
 fn outline(program: &Program) -> Result<(), String> {
@@ -54,12 +97,6 @@ fn outline(program: &Program) -> Result<(), String> {
         let is_long = index > decoding.len() && waves.len() == 1 && short.waves.len() == 1;
         marks_fit(body, index >= decoding.len(), if is_long { rows / short.rows } else { 0 })
             && marks_fit(head, false, 0)
-    };
-    let has_waves = |Schedule { rows, body, waves, .. }: &Schedule| {
-        waves.first() == Some(&0)
-            && waves.is_sorted()
-            && waves[waves.len() - 1] <= body.len()
-            && rows.is_multiple_of(waves.len())
     };
     let are_marked = program.schedules.iter().enumerate().all(marks_waves) && marks_fit(&program.setup, false, 0);
     if !program.schedules.iter().all(has_waves) || !are_marked {
@@ -115,6 +152,17 @@ impl<'a> Checker<'a> {
         let queues = 1 + 2 * program.gpus.len();
         let accesses = vec![vec![]; program.buffers.len()];
         Self { program, clocks: vec![vec![0; queues]; queues], signals: HashMap::new(), accesses, wave: None }
+    }
+
+    /// Every queue is idle once the steps have run.
+    fn run<'s>(&mut self, what: &str, steps: impl Iterator<Item = &'s Step>) -> Result<(), CheckError> {
+        for (index, step) in steps.enumerate() {
+            self.step(step).map_err(|problem| CheckError(format!("step {index} of {what} {problem}")))?;
+        }
+        let ends: Clock = self.clocks.iter().enumerate().map(|(queue, clock)| clock[queue]).collect();
+        self.clocks.fill(ends);
+        (self.signals, self.wave) = (HashMap::new(), None);
+        Ok(())
     }
 
     fn step(&mut self, step: &Step) -> Result<(), String> {

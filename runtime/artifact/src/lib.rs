@@ -10,6 +10,7 @@ mod capacity;
 mod check;
 mod dialect;
 mod draft;
+mod drafting;
 mod header;
 mod manifest;
 pub mod profile;
@@ -26,7 +27,8 @@ pub use capacity::Capacity;
 pub use check::{CheckError, check};
 pub use dialect::{Dialect, Dot};
 pub use draft::{Draft, DraftError};
-pub use manifest::{GpuSummary, LayerSummary, Manifest, Section, Speeds, Stated, Summary};
+pub use drafting::{Drafting, Exchange, Round};
+pub use manifest::{DrafterSummary, GpuSummary, LayerSummary, Manifest, Section, Speeds, Stated, Summary};
 pub use program::{
     Action, Buffer, BufferId, Contents, Flag, GpuCode, GpuKernel, Home, Lane, Logits, Probe, Program, Queue, Schedule,
     Slice, Step, chunk_rows,
@@ -44,9 +46,11 @@ const MAX_MANIFEST_BYTES: usize = 16 << 20;
 const SECTION_ALIGNMENT: u64 = 64 << 10;
 
 /// The version of the container and of what is kept for good: the graph, layouts and vocabulary. Earlier ones open too.
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;
 /// The version of the [`PROGRAM`] section: the IR, the micro-kernels' calling convention and the schedule.
-pub const CODE_VERSION: u32 = 3;
+pub const CODE_VERSION: u32 = 4;
+/// From this version of code on, recurrent state can be taken back after a wrong guess.
+pub const CODE_WITH_JOURNALS: u32 = 4;
 /// The versions of code that run as they are, since later ones only added to them.
 pub const RUNNABLE_CODE: std::ops::RangeInclusive<u32> = 1..=CODE_VERSION;
 

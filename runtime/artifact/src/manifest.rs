@@ -56,6 +56,9 @@ pub struct Summary {
     /// What guesses the experts that are swapped in a layer ahead, if any are.
     #[serde(default)]
     pub predictor: Option<crate::profile::Guesser>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drafter: Option<DrafterSummary>,
+    /// Without guesses.
     pub predicted_decode_tps: f64,
     pub predicted_prefill_tps: f64,
     /// By rising length, up to the context. Release 0.1.0 left it empty.
@@ -92,6 +95,20 @@ pub struct Summary {
     pub layers: Vec<LayerSummary>,
     #[serde(default)]
     pub stated: Stated,
+}
+
+/// What guesses tokens for the model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DrafterSummary {
+    pub name: String,
+    /// The guesses in a round that are predicted to be fastest, or 0 if the plan leaves the drafter out.
+    pub tokens: usize,
+    /// It guesses among so many of the first tokens.
+    pub vocabulary: usize,
+    /// The share of guesses that the plan takes to be right.
+    pub assumed_acceptance: f64,
+    /// What that would multiply the speed of decoding by.
+    pub predicted_gain: f64,
 }
 
 /// The options that were not left to the planner, so that compiling the artifact again can keep them.

@@ -6,7 +6,7 @@ use kernels_ir::Kernel;
 use kernels_ir::table;
 use serde::{Deserialize, Serialize};
 
-use crate::{Capacity, Dialect};
+use crate::{Capacity, Dialect, Drafting, Round};
 
 const MAX_PROGRAM_BYTES: usize = 1 << 29;
 /// CUDA hands out device memory in pieces of this size.
@@ -33,6 +33,9 @@ pub struct Program {
     /// Where a head leaves its results. A row of logits is these parts, one after another.
     pub logits: Vec<Logits>,
     pub probes: Vec<Probe>,
+    /// Stored after all else, if there is any.
+    #[serde(skip)]
+    pub drafting: Option<Drafting>,
 }
 
 /// A host buffer with padded rows of this many logits.
@@ -236,12 +239,25 @@ impl Probe {
 
 impl Program {
     pub fn to_bytes(&self) -> Vec<u8> {
-        bincode::serde::encode_to_vec(self, bincode::config::standard()).expect("a program holds only plain data")
+        let config = bincode::config::standard();
+        let drafting = self.drafting.iter().map(|drafting| bincode::serde::encode_to_vec(drafting, config));
+        let parts: Result<Vec<_>, _> =
+            [bincode::serde::encode_to_vec(self, config)].into_iter().chain(drafting).collect();
+        parts.expect("a program holds only plain data").concat()
     }
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, bincode::error::DecodeError> {
         let config = bincode::config::standard().with_limit::<MAX_PROGRAM_BYTES>();
-        bincode::serde::decode_from_slice(bytes, config).map(|(program, _)| program)
+        let (program, end) = bincode::serde::decode_from_slice(bytes, config)?;
+        let drafting = (end < bytes.len()).then(|| bincode::serde::decode_from_slice(&bytes[end..], config));
+        Ok(Self { drafting: drafting.transpose()?.map(|(drafting, _)| drafting), ..program })
+    }
+
+    /// All that it may ever run.
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        let schedules = self.schedules.iter().chain(self.drafting.iter().map(|drafting| &drafting.prefill));
+        let rounds = self.drafting.iter().flat_map(|drafting| &drafting.rounds).flat_map(Round::steps);
+        schedules.flat_map(|schedule| schedule.body.iter().chain(&schedule.head)).chain(rounds).chain(&self.setup)
     }
 
     /// The schedules for decoding, and those for prefill.

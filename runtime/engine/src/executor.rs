@@ -3,6 +3,7 @@
 mod alone;
 mod counting;
 mod delivery;
+mod drafting;
 mod pace;
 mod probes;
 mod room;
@@ -19,6 +20,7 @@ use counting::Counting;
 use kernels_ir::table::PAGE_TOKENS;
 use pace::Pace;
 pub use room::Needs;
+use text::Guess;
 use traffic::Traffic;
 
 use crate::cpu::{Crew, Isa, Pool, Routines};
@@ -26,7 +28,8 @@ use crate::gpu::{self, Fill, Gpus};
 use crate::host::HostMemory;
 use crate::loaded::{Loaded, verified};
 use crate::{
-    Audience, ExpertTraffic, Footprint, Limits, LoadError, Row, Saving, Settings, StepError, Stepper, Watch, table,
+    Audience, ExpertTraffic, Footprint, Guessing, Limits, LoadError, Row, Saving, Settings, StepError, Stepper, Wanted,
+    Watch, table,
 };
 
 /// A model that is ready to run.
@@ -37,6 +40,7 @@ pub struct Engine {
     routines: Routines,
     pool: Pool,
     limits: Limits,
+    guessing: Guessing,
     prefers_prefill: bool,
     traffic: Traffic,
     pace: Pace,
@@ -76,12 +80,14 @@ impl Engine {
         let gpus = gpu::load(artifact, &mut loaded, cards, settings)?;
         watch.check_reads()?;
         let mapped = watch.narrowed(loaded.host.mapped_sections(&loaded.program));
+        let guessing = drafting::guessing(artifact, &loaded.program, settings)?;
         let mut engine = Self {
             gpus,
             loaded,
             routines,
             pool,
             limits,
+            guessing,
             prefers_prefill: false,
             traffic: Traffic::default(),
             pace,
@@ -122,18 +128,20 @@ impl Engine {
         Ok(())
     }
 
-    fn write_table(&mut self, words: &[u32], with_waves: bool) -> Result<(), String> {
-        let prefill = &self.loaded.program.phases().1[0];
-        let wave_rows = prefill.rows / prefill.waves.len();
+    /// Writes the table of the whole step, and with `wave_rows` those of its waves.
+    fn write_table(&mut self, words: &[u32], wave_rows: Option<usize>) -> Result<(), String> {
+        self.write_tables(|wave| match (wave, wave_rows) {
+            (None, _) => Some(words.to_vec()),
+            (Some(wave), rows) => table::narrowed(words, wave.saturating_mul(rows?), rows?),
+        })
+    }
+
+    /// Writes each table for whose wave there are words.
+    fn write_tables(&mut self, words_of: impl Fn(Option<usize>) -> Option<Vec<u32>>) -> Result<(), String> {
         for index in 0..self.loaded.program.buffers.len() {
-            let words = match self.loaded.program.buffers[index].contents {
-                Contents::Table { wave: None } => Some(words.to_vec()),
-                Contents::Table { wave: Some(wave) } if with_waves => {
-                    table::narrowed(words, wave.saturating_mul(wave_rows), wave_rows)
-                }
-                _ => None,
-            };
-            if let Some(words) = words {
+            if let Contents::Table { wave } = self.loaded.program.buffers[index].contents
+                && let Some(words) = words_of(wave)
+            {
                 self.write(BufferId(index), 0, &words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<u8>>())?;
             }
         }
@@ -144,10 +152,19 @@ impl Engine {
     fn run(&mut self, part: Part, [body_fill, head_fill]: [Fill; 2]) -> Result<(), String> {
         let Self { gpus, loaded, routines, pool, limits, traffic, pace, .. } = self;
         let schedules = &loaded.program.schedules;
+        let drafting = || loaded.program.drafting.as_ref().expect("only a program with a drafter is asked to draft");
         let (body, waves, head): (&[Step], &[usize], &[Step]) = match part {
             Part::Setup => (&loaded.program.setup, &[0], &[]),
             Part::Whole(index) => (&schedules[index].body, &schedules[index].waves, &schedules[index].head),
             Part::Head(index) => (&[], &[0], &schedules[index].head),
+            Part::DraftPrefill => (&drafting().prefill.body, &drafting().prefill.waves, &[]),
+            Part::Round { .. } => (&[], &[0], &[]),
+        };
+        let round = match part {
+            Part::Round { index, first, end } => {
+                Some(walk::round(&drafting().rounds[index], first..end, [body_fill, head_fill]))
+            }
+            _ => None,
         };
         let recording = match part {
             Part::Whole(index) if gpus.is_recorded(index) => Some(index),
@@ -158,7 +175,7 @@ impl Engine {
         if is_prefill {
             traffic.note_prefill(body());
         }
-        let steps = body().chain(head.iter().map(|step| (step, head_fill)));
+        let steps = body().chain(head.iter().map(|step| (step, head_fill))).chain(round.into_iter().flatten());
         let started = pool.enter(|crew: &Crew| {
             // A recording starts once the host has done all it can alone, so that it is cut into fewer launches.
             let mut unplayed = recording;
@@ -213,17 +230,17 @@ impl Engine {
             // Body and head are recorded as one, so the head runs even when no row wants it.
             let computed = if wanted.is_empty() { &[0] } else { &wanted[..] };
             table::want(&mut words, computed);
-            self.write_table(&words, false)?;
+            self.write_table(&words, None)?;
             self.run(Part::Whole(body), [fill, Fill { rows: computed.len(), ..fill }])?;
             deliver(self, &wanted);
             return Ok(());
         }
-        self.write_table(&words, true)?;
+        self.write_table(&words, Some(self.limits.prefill_rows / self.loaded.program.phases().1[0].waves.len()))?;
         self.run(Part::Whole(body), [fill, Fill { rows: wanted.len(), ..fill }])?;
         for wanted in wanted.chunks(self.limits.decode_rows) {
             let (head, fill) = self.schedule_for(wanted.len(), 1);
             table::want(&mut words, wanted);
-            self.write_table(&words[..kernels_ir::table::ROWS], false)?;
+            self.write_table(&words[..kernels_ir::table::ROWS], None)?;
             self.run(Part::Head(head), [fill; 2])?;
             deliver(self, wanted);
         }
@@ -236,16 +253,28 @@ enum Part {
     Setup,
     Whole(usize),
     Head(usize),
+    DraftPrefill,
+    /// So many of a round's guesses, and all that leads to them.
+    Round {
+        index: usize,
+        first: usize,
+        end: usize,
+    },
 }
 
 /// The distinct parts of the cache, or of the recurrent state, that kernels use.
 fn slices_of(program: &Program, contents: Contents) -> impl Iterator<Item = Slice> {
-    let args = program.schedules[0].body.iter().flat_map(|step| match &step.action {
+    let drafted = program.drafting.iter().flat_map(|drafting| &drafting.rounds[0].storing);
+    let args = program.schedules[0].body.iter().chain(drafted).flat_map(|step| match &step.action {
         Action::Run { args, .. } => &args[..],
         _ => &[],
     });
     let mut seen = HashSet::new();
     args.copied().filter(move |arg| program.buffer(arg.buffer).contents == contents && seen.insert(*arg))
+}
+
+fn has_only_rings(program: &Program) -> bool {
+    slices_of(program, Contents::State).all(|slice| program.buffer(slice.buffer).is_of_rings())
 }
 
 /// Kernels address a parameter with 32 bits, which limits one layer's cache and its slots.
@@ -288,8 +317,15 @@ impl Stepper for Engine {
     }
 
     fn has_only_rings(&self) -> bool {
-        let program = &self.loaded.program;
-        slices_of(program, Contents::State).all(|slice| program.buffer(slice.buffer).is_of_rings())
+        has_only_rings(&self.loaded.program)
+    }
+
+    fn guessing(&self) -> Guessing {
+        self.guessing
+    }
+
+    fn draft(&mut self, rows: &[Row], pages: &[&[u32]], wanted: Wanted<'_>) -> Result<Vec<Vec<Guess>>, StepError> {
+        self.run_drafter(rows, pages, wanted)
     }
 
     fn watch(&self) -> Option<Watch> {
@@ -319,10 +355,6 @@ impl Stepper for Engine {
 
     fn restore_state(&mut self, slot: usize, state: &[u8]) -> Result<(), StepError> {
         self.restore(Contents::State, &[slot], &[state])
-    }
-
-    fn copy_state(&mut self, from: usize, to: usize) -> Result<(), StepError> {
-        self.copy_slot(from, to)
     }
 
     fn expert_traffic(&mut self) -> Result<Option<ExpertTraffic>, StepError> {

@@ -23,5 +23,5 @@ pub use gpu::{Card, cards, try_hand_off, vulkan_cards};
 pub use measure::{CardSpeeds, Speeds, measure};
 pub use saving::Saving;
 pub use settings::{Devices, HandOff, Pinning, Settings};
-pub use step::{Audience, ExpertTraffic, Footprint, Limits, Reader, Row, Stepper};
+pub use step::{Audience, Drafter, ExpertTraffic, Footprint, Guessing, Limits, Reader, Row, Stepper, Wanted};
 pub use watch::Watch;

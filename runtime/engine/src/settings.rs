@@ -16,6 +16,8 @@ pub struct Settings {
     pub context: Option<usize>,
     /// The most sequences with recurrent state. By default, what the plan left room for.
     pub parallel: Option<usize>,
+    /// The guesses that each step of a reply checks. By default, timing decides.
+    pub draft_tokens: Option<usize>,
     /// By default, what `POWERINFER_CPU` names, or else the best that this CPU has.
     pub isa: Option<Isa>,
     /// By default, what `POWERINFER_HANDOFF` names, or else flags.

@@ -1,5 +1,7 @@
 //! The one operation that a loaded model offers: a step over a list of rows.
 
+use text::{Guess, Guide};
+
 use crate::{Saving, StepError, Watch};
 
 /// One token to run.
@@ -23,7 +25,7 @@ pub struct Limits {
     pub pages: usize,
     pub page_tokens: usize,
     /// Slots of recurrent state, or 0 if the model has none. Such state sums up every token so far, so a sequence can
-    /// go on only from where its slot stands, or start again at position 0.
+    /// go on only from where its last step allows, or start again at position 0.
     pub slots: usize,
     /// The most rows in a step that mixes sequences.
     pub decode_rows: usize,
@@ -40,6 +42,43 @@ impl Limits {
     pub fn chunk_rows(&self, left: usize) -> usize {
         artifact::chunk_rows(left, [self.prefill_rows, self.long_above, self.long_rows])
     }
+}
+
+/// How a loaded model's tokens may be guessed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Guessing {
+    /// The guesses in each round, unless timing decides.
+    pub depth: Option<usize>,
+    pub drafter: Option<Drafter>,
+}
+
+/// What [`Stepper::draft`] runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Drafter {
+    /// Whether its rows are the first of the last step's, each with the token that follows in place of its own. Otherwise
+    /// it is a model of its own, in the same pages and slots, and its rows are as a step's.
+    pub reads_state: bool,
+    /// Whether it must see every token, and not only those that it guesses after.
+    pub stores: bool,
+    /// Whether asking after each guess costs it nothing.
+    pub can_pause: bool,
+    /// It guesses among so many of the first tokens.
+    pub vocabulary: usize,
+}
+
+/// The guesses that are asked of a drafter.
+pub struct Wanted<'a> {
+    /// One for each row that wants logits.
+    pub guides: &'a [Guide],
+    /// The most for each. Over [`kernels_ir::picks::MOST_CHAINS`] sequences get only one.
+    pub depth: usize,
+    /// A drafter that can pause asks this about the first sequence's guesses so far.
+    pub goes_on: &'a dyn Fn(&[Guess]) -> bool,
+}
+
+impl Wanted<'_> {
+    /// The drafter only takes the rows in.
+    pub const NOTHING: Wanted<'static> = Wanted { guides: &[], depth: 0, goes_on: &|_| false };
 }
 
 /// What a loaded model's parts take in memory.
@@ -82,6 +121,8 @@ pub trait Stepper: Send {
     ///
     /// Position `p` of a row's sequence lies in page `pages[row.sequence][p / page_tokens]`. Sequences may share the
     /// pages of a common prefix. `logits` is called in order, with the index of each row that wants them.
+    ///
+    /// After a step of decoding, a sequence may go on from any of its rows that wanted logits, or from its last.
     fn step(&mut self, rows: &[Row], pages: &[&[u32]], logits: &mut dyn FnMut(usize, &[f32])) -> Result<(), StepError>;
 
     /// The same, with a reader for each sequence.
@@ -94,9 +135,19 @@ pub trait Stepper: Send {
         true
     }
 
-    /// Whether a slot can go back by `prefill_rows` from the furthest that it has been. Wrong guesses then need no copy.
+    /// Whether a slot can go back by `prefill_rows` from the furthest that it has been.
     fn has_only_rings(&self) -> bool {
         false
+    }
+
+    fn guessing(&self) -> Guessing {
+        Guessing::default()
+    }
+
+    /// Runs the drafter over these rows, and gives its guesses at what follows each that wants logits. The pages must have
+    /// room for the guesses.
+    fn draft(&mut self, _rows: &[Row], _pages: &[&[u32]], _wanted: Wanted<'_>) -> Result<Vec<Vec<Guess>>, StepError> {
+        Err(StepError::Refused("this model has no drafter".into()))
     }
 
     /// Over the file that the model was loaded from, and would be loaded from again.
@@ -137,12 +188,6 @@ pub trait Stepper: Send {
     /// Puts what [`Self::save_state`] gave into any slot of this loaded model.
     fn restore_state(&mut self, slot: usize, _state: &[u8]) -> Result<(), StepError> {
         Err(StepError::Refused(format!("there is no slot {slot} of recurrent state")))
-    }
-
-    /// Copies one slot's recurrent state over another's, where it lies.
-    fn copy_state(&mut self, from: usize, to: usize) -> Result<(), StepError> {
-        let state = self.save_state(from)?;
-        self.restore_state(to, &state)
     }
 }
 

@@ -44,9 +44,16 @@ pub(crate) fn encode(rows: &[Row], pages: &[&[u32]], limits: &Limits) -> Result<
             (fields[table::PAGE_LIST], fields[table::SEQUENCE]) = (list_start, sequence as u32);
         }
         words.extend(list);
+        let certain = run.iter().position(|row| row.wants_logits).map_or(run.len(), |wanted| wanted + 1);
+        hold_back(&mut words, first + certain..first + run.len());
         first += run.len();
     }
     Ok(words)
+}
+
+/// Lets these rows be taken back, if the step is one of decoding.
+pub(crate) fn hold_back(words: &mut [u32], rows: impl Iterator<Item = usize>) {
+    words[table::TENTATIVE] |= rows.take_while(|&row| row < MAX_WANTED).map(|row| 1 << row).sum::<u32>();
 }
 
 /// The table of a run of the rows, or nothing if the step ends before them.

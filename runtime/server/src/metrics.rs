@@ -95,7 +95,7 @@ impl Metrics {
             ]
         });
         let speculation = [
-            ("draft_tokens", "Tokens guessed from the context and checked", sum(|status| status.speculation.drafted)),
+            ("draft_tokens", "Tokens that were guessed and checked", sum(|status| status.speculation.drafted)),
             ("draft_tokens_accepted", "Guessed tokens that were right", sum(|status| status.speculation.accepted)),
             (
                 "draft_rollbacks",

@@ -13,7 +13,9 @@ mod vocabulary;
 pub use chat::{Chat, ChatError, ChatTemplate, Message, OWN_VARIABLES, Prompt, Role, ToolCall};
 pub use format::ReplyFormat;
 pub use reply::{Callable, Demands, Part, ReplyParser, Thinking};
-pub use sample::{Breakers, Constraint, Dry, Infill, Logprobs, SampleError, Sampled, Sampler, Sampling, Stage};
+pub use sample::{
+    Breakers, Constraint, Dry, Guess, Guide, Infill, Logprobs, SampleError, Sampled, Sampler, Sampling, Stage,
+};
 pub use saved::{SavedTextError, read_saved_text, read_text};
 pub use schema::{JsonTypes, alternatives};
 pub use stop::StopStrings;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use artifact::Artifact;
-use engine::generate::{Event, Generator, Request};
+use engine::generate::{Event, Generator, Request, Reuse};
 use serde::Serialize;
 use text::{Chat, Message, Role, Sampling};
 
@@ -76,13 +76,14 @@ pub fn run(artifact: Arc<Artifact>, text: String, args: &Args) -> Result<()> {
         false => runner.encode_chat(&Chat { messages: vec![Message::new(Role::User, text)], ..Chat::default() })?,
     };
     let request = |speculate, round: u64| {
-        // On a GPU, a seed turns speculation off.
-        let seed = summary.gpus.is_empty().then_some(round);
+        // A seed turns speculation off on a GPU, and keeps a drafter from drawing its guesses.
+        let seed = (summary.gpus.is_empty() && summary.drafter.is_none()).then_some(round);
         let sampling = Sampling { temperature: args.temperature.unwrap_or(0.0), seed, ..runner.sampling() };
-        Request { speculate, ..Request::new(prompt.clone(), sampling, args.generate) }
+        // Without reuse, a plain reply does not run the drafter at all.
+        Request { speculate, reuse: Reuse::Never, ..Request::new(prompt.clone(), sampling, args.generate) }
     };
-    // This brings in the weights and the clocks. It is a whole reply, so that every later one finds the cache alike.
-    Totals::default().add(&runner.generator, request(false, 0))?;
+    // This brings in the weights and the clocks.
+    Totals::default().add(&runner.generator, Request { max_tokens: args.generate.min(32), ..request(false, 0) })?;
     let (mut plain, mut speculative) = (Totals::default(), Totals::default());
     let (mut reply, mut same_reply) = (Vec::new(), true);
     for round in 0..ROUNDS {

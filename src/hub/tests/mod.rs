@@ -45,7 +45,7 @@ impl Scene {
 
     /// Takes any bytes for a model.
     fn fetch(&self, model: &str) -> Result<PathBuf> {
-        fetch(&RepoName::parse(model).unwrap(), &self.settings, &|_, _, _| Ok(()))
+        fetch(&RepoName::parse(model).unwrap(), &self.settings, &|_, _, _| Ok(false))
     }
 
     fn error(&self, model: &str) -> String {

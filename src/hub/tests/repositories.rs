@@ -54,7 +54,7 @@ fn sound() -> Vec<u8> {
 impl Scene {
     fn fetch_vetted(&self, model: &str) -> Result<PathBuf> {
         let name = RepoName::parse(model).unwrap();
-        fetch(&name, &self.settings, &|client, commit, files| header::outline(client, commit, files).map(drop))
+        fetch(&name, &self.settings, &|client, commit, files| header::outline(client, commit, files).map(|_| true))
     }
 
     fn files_read(&self) -> usize {
@@ -85,6 +85,16 @@ fn every_refusal_comes_from_the_headers_of_a_whole_or_split_model() {
     }
     let path = in_two_parts(&|_, _| ()).fetch_vetted(REPO).unwrap();
     assert!(path.ends_with("Q4_K_M/m-Q4_K_M-00001-of-00002.gguf"));
+}
+
+#[test]
+fn a_model_comes_with_the_drafter_of_its_name() {
+    let others = ["MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf", "mtp-n-Q4_K_M.gguf"];
+    let model = sound();
+    let scene = Scene::new(&[("m-Q4_K_M.gguf", &model), (others[0], b"a"), (others[1], b"b"), (others[2], b"c")]);
+    let path = scene.fetch_vetted(REPO).unwrap();
+    assert!(path.ends_with("m-Q4_K_M.gguf"));
+    assert_eq!(others.map(|name| path.with_file_name(name).exists()), [false, true, false]);
 }
 
 #[test]

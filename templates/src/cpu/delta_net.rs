@@ -2,15 +2,16 @@
 //!
 //! It goes through the rows a *stretch* at a time, with everything between `projected` and `out` in the item's own
 //! memory. A slot holds the matrices in the order that items use them, each as strips of columns that fit the
-//! first-level cache. Then come the last rows before each head's convolution.
+//! first-level cache. Then come the last rows before each head's convolution, and the journal.
 
 use kernels_ir::layout::SPAN;
+use kernels_ir::table::MAX_GUESSES;
 use kernels_ir::{BlockOp, Builder, Extent, Float, Int, Kernel, Pointer};
 
 use super::activation::Activation;
 use super::{fill, routine, scale, scale_rows, sigmoid, with_batch};
 use crate::ops::DeltaNet;
-use crate::step::StepTable;
+use crate::step::{StepRow, StepTable};
 
 /// Rows that pass over a strip of a matrix together.
 const STRETCH: usize = 32;
@@ -18,39 +19,68 @@ const UNIT_EPSILON: f32 = 1e-6;
 /// A smaller decay leaves nothing that an f32 sum could keep, and would make subnormals, which are slow.
 const LEAST_DECAY: f32 = 1e-20;
 
-/// A stretch of one sequence's rows.
+/// A stretch of one sequence's rows, behind those of the journal that it takes in.
 #[derive(Clone, Copy)]
 struct Stretch<'k> {
     k: &'k Builder,
     op: &'k DeltaNet,
+    /// Its rows of the step.
     first: Int<'k>,
     count: Int<'k>,
-    /// The most rows that it has.
+    /// Its rows of the journal.
+    behind: Int<'k>,
+    /// How many of both the slot is moved on by. The others become the journal.
+    settled: Int<'k>,
+    /// The most that it has of both.
     capacity: usize,
     position: Int<'k>,
     slot: Pointer<'k>,
 }
 
+/// Where the parts of a slot start, after the matrices.
+struct Offsets {
+    history: usize,
+    /// The journal's rows before the convolution.
+    inputs: usize,
+    /// The journal's decays and steps, for each value head.
+    rates: usize,
+    /// For each key head, the position that its matrices and histories have come to.
+    reached: usize,
+    end: usize,
+}
+
+impl Offsets {
+    fn of(op: &DeltaNet) -> Self {
+        let history = 4 * op.value_heads.next_multiple_of(op.key_heads) * op.key_width * op.value_width;
+        let inputs = history + 4 * (op.taps - 1) * op.channels();
+        let rates = inputs + 4 * MAX_GUESSES * op.channels();
+        let reached = rates + 8 * MAX_GUESSES * op.value_heads;
+        Self { history, inputs, rates, reached, end: (reached + 4 * op.key_heads).next_multiple_of(128) }
+    }
+}
+
 pub(super) fn delta_net(op: &DeltaNet) -> Kernel {
     let batch = if op.one_sequence { op.rows.capacity } else { 1 };
     let k = routine("delta_net", [op.key_heads, 1], op.rows, batch);
-    let (table, capacity) = (StepTable::new(&k), op.rows.capacity.min(STRETCH));
-    let slot_bytes = matrices_bytes(op) + 4 * (op.taps - 1) * op.channels();
-    let state = k.param("state", Extent::PerSlot(slot_bytes as u64));
+    let (table, most, offsets) = (StepTable::new(&k), op.rows.capacity.min(STRETCH), Offsets::of(op));
+    let state = k.param("state", Extent::PerSlot(offsets.end as u64));
     with_batch(&k, op.rows, batch, |start, count| {
         let count = if batch == op.rows.capacity { count } else { rows_led_by(&k, op, start) };
-        k.repeat(0, count, capacity, |done| {
-            let (first, count) = (start + done, (count - done).min(capacity));
-            let row = table.row(first);
-            let slot = state + row.sequence * slot_bytes;
-            Stretch { k: &k, op, first, count, capacity, position: row.position, slot }.run(k.workgroup(0));
+        k.repeat(0, count, most, |done| {
+            let (first, count) = (start + done, (count - done).min(most));
+            let StepRow { position, sequence, .. } = table.row(first);
+            let slot = state + sequence * offsets.end;
+            let reached = (slot + offsets.reached).at(k.workgroup(0));
+            let behind = position.equals(0).select_int(0, (position - reached.int()).min(MAX_GUESSES));
+            let counted = |row: usize| k.int(row).below(count).and(table.is_certain(first + row)).select_int(1, 0);
+            let certain = if op.one_sequence { count } else { (0..most).fold(k.int(0), |sum, row| sum + counted(row)) };
+            let settled = certain.equals(0).select_int(0, behind + certain);
+            Stretch { k: &k, op, first, count, behind, settled, capacity: most + MAX_GUESSES, position, slot }
+                .run(k.workgroup(0));
+            reached.set_ints([position - behind + settled]);
         });
     });
     k.finish()
-}
-
-fn matrices_bytes(op: &DeltaNet) -> usize {
-    4 * op.value_heads.next_multiple_of(op.key_heads) * op.key_width * op.value_width
 }
 
 /// How many rows the sequence has if this is its first, and otherwise 0.
@@ -66,7 +96,7 @@ fn rows_led_by<'k>(k: &'k Builder, op: &DeltaNet, row: Int<'k>) -> Int<'k> {
 
 impl<'k> Stretch<'k> {
     fn run(self, key_head: Int<'k>) {
-        let Self { k, op, count, capacity, .. } = self;
+        let Self { k, op, settled, capacity, .. } = self;
         let DeltaNet { key_heads, key_width, value_width, .. } = *op;
         let (pairs, values) = (k.shared(8 * capacity * key_width), k.shared(4 * capacity * value_width));
         self.queries_and_keys(key_head, pairs);
@@ -76,12 +106,32 @@ impl<'k> Stretch<'k> {
             k.when(self.position.equals(0), || k.block(BlockOp::Clear, &[matrix], &[k.int(matrix_len)]));
             self.convolve(head * value_width + 2 * key_heads * key_width, value_width, values, 4 * value_width);
             let rates = self.rates(head);
+            let copy = k.shared(4 * key_width * SPAN);
             k.repeat(0, value_width, SPAN, |col| {
-                let pointers = [matrix.at(col * key_width), values.at(col), pairs, rates];
-                k.block(BlockOp::DeltaRule, &pointers, &[count, k.int(key_width), k.int(4 * value_width)]);
+                let recur = |strip: Pointer<'k>, first: Int<'k>, rows: Int<'k>| {
+                    let own =
+                        [values.at(first * value_width + col), pairs.at(first * (2 * key_width)), rates + first * 8];
+                    let counts = [rows, k.int(key_width), k.int(4 * value_width)];
+                    k.block(BlockOp::DeltaRule, &[strip, own[0], own[1], own[2]], &counts);
+                };
+                let strip = matrix.at(col * key_width);
+                k.when(k.int(0).below(settled), || recur(strip, k.int(0), settled));
+                k.when(settled.below(self.rows()), || {
+                    scale(k, [copy, strip], key_width * SPAN, 1.0, false);
+                    recur(copy, settled, self.rows() - settled);
+                });
             });
-            self.write(head, values);
+            self.write(head, values.at(self.behind * value_width));
         });
+    }
+
+    fn rows(self) -> Int<'k> {
+        self.behind + self.count
+    }
+
+    /// The rows of the new journal.
+    fn unsettled(self) -> Int<'k> {
+        (self.rows() - self.settled).min(MAX_GUESSES)
     }
 
     /// A column of the stretch's first row of `projected`.
@@ -96,13 +146,18 @@ impl<'k> Stretch<'k> {
 
     /// Writes `width` convolved channels of each row, and moves their history on.
     fn convolve(self, start: Int<'k>, width: usize, out: Pointer<'k>, out_stride: usize) {
-        let Self { k, op, count, .. } = self;
-        let (taps, history_len) = (op.taps, (op.taps - 1) * width);
+        let Self { k, op, count, behind, settled, .. } = self;
+        let (taps, history_len, offsets) = (op.taps, (op.taps - 1) * width, Offsets::of(op));
         let (window, by_tap) = (k.shared(4 * (history_len + self.capacity * width)), k.shared(4 * taps * width));
-        let history = (self.slot + matrices_bytes(op)).at(start * (taps - 1));
+        let history = (self.slot + offsets.history).at(start * (taps - 1));
+        let (journal, rows) = ((self.slot + offsets.inputs).at(start * MAX_GUESSES), window.at(history_len));
+        let copy = |pointers: [Pointer<'k>; 2], count: Int<'k>| {
+            k.when(k.int(0).below(count), || scale_rows(k, pointers, [4 * width; 2], count, width, 1.0, false));
+        };
         k.when(self.position.equals(0), || k.block(BlockOp::Clear, &[history], &[k.int(history_len)]));
         scale(k, [window, history], history_len, 1.0, false);
-        let pointers = [window.at(history_len), self.projected(start)];
+        copy([rows, journal], behind);
+        let pointers = [rows.at(behind * width), self.projected(start)];
         scale_rows(k, pointers, [4 * width, self.row_bytes()], count, width, 1.0, false);
         let weights = k.buffer("convolution", 4 * op.channels() * taps).at(start * taps);
         k.repeat(0, width, 1, |channel| {
@@ -110,8 +165,13 @@ impl<'k> Stretch<'k> {
                 by_tap.at(channel + tap * width).set_ints([weights.at(channel * taps + tap).int()]);
             }
         });
-        k.block(BlockOp::Convolve, &[out, window, by_tap], &[count, k.int(width), k.int(taps), k.int(out_stride)]);
-        scale(k, [history, window.at(count * width)], history_len, 1.0, false);
+        k.block(
+            BlockOp::Convolve,
+            &[out, window, by_tap],
+            &[self.rows(), k.int(width), k.int(taps), k.int(out_stride)],
+        );
+        scale(k, [history, window.at(settled * width)], history_len, 1.0, false);
+        copy([journal, rows.at(settled * width)], self.unsettled());
     }
 
     /// Writes each row's query and then its key.
@@ -125,7 +185,7 @@ impl<'k> Stretch<'k> {
             // Under the root, this factor divides a query by the root of its width.
             let factor = side.equals(0).select(width as f32, 1.0);
             let counts = [k.int(width), factor.to_bits(), (factor * UNIT_EPSILON).to_bits()];
-            k.repeat(0, self.count, 1, |row| {
+            k.repeat(0, self.rows(), 1, |row| {
                 let head = out + row * (8 * width);
                 k.block(BlockOp::Normalise, &[head, head, ones], &counts);
             });
@@ -137,11 +197,17 @@ impl<'k> Stretch<'k> {
         let Self { k, op, .. } = self;
         let ([_, betas, alphas, _], rates) = (op.offsets(), k.shared(8 * self.capacity));
         let [decay, bias] = ["decay", "step_bias"].map(|name| k.buffer(name, 4 * op.value_heads).at(head).float());
+        let journal = self.slot + Offsets::of(op).rates + head * (8 * MAX_GUESSES);
+        k.repeat(0, self.behind, 1, |row| (rates + row * 8).set_floats((journal + row * 8).floats::<2>()));
         k.repeat(0, self.count, 1, |row| {
             let [beta, alpha] =
                 [betas, alphas].map(|run| (self.projected(head + run) + row * self.row_bytes()).float());
             let decay = (decay * softplus(k, alpha + bias)).exp();
-            (rates + row * 8).set_floats([decay.below(LEAST_DECAY).select(0.0, decay), sigmoid(k, beta)]);
+            (rates + (self.behind + row) * 8)
+                .set_floats([decay.below(LEAST_DECAY).select(0.0, decay), sigmoid(k, beta)]);
+        });
+        k.repeat(0, self.unsettled(), 1, |row| {
+            (journal + row * 8).set_floats((rates + (self.settled + row) * 8).floats::<2>());
         });
         rates
     }

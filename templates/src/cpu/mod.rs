@@ -7,7 +7,6 @@ mod activation;
 mod attention;
 mod columns;
 mod delta_net;
-mod embed;
 mod experts;
 mod groups;
 mod hadamard;
@@ -18,6 +17,7 @@ mod rows;
 mod rowwise;
 mod taps;
 
+use kernels_ir::layout::padded;
 use kernels_ir::{BlockOp, Builder, Float, Int, IntoFloat, IntoInt, Kernel, Pointer, Shape};
 
 use crate::rowwise::{Join, Rowwise};
@@ -29,10 +29,6 @@ use crate::{Backend, ops};
 pub struct Cpu;
 
 impl Cpu {
-    pub fn embed(op: &ops::Embed) -> Kernel {
-        embed::embed(op)
-    }
-
     pub fn angles(op: &ops::Angles) -> Kernel {
         rows::angles(op)
     }
@@ -64,6 +60,21 @@ impl Cpu {
 }
 
 impl Backend for Cpu {
+    fn embed(&self, op: &ops::Embed) -> Vec<Kernel> {
+        let k = routine(&format!("embed_{}", op.layout), [1, 1], op.rows, LIGHT_ROWS);
+        each_row(&k, op.rows, |row| {
+            let out = op.unpack(&k, row, k.int(0));
+            op.fold.into_iter().for_each(|fold| hadamard::undo(&k, fold, padded(op.width), out));
+        });
+        vec![k.finish()]
+    }
+
+    fn pick(&self, op: &ops::Pick) -> Vec<Kernel> {
+        let k = routine("pick", [1, 1], op.rows, 1);
+        with_batch(&k, op.rows, 1, |row, _| op.pick(&k, row, k.int(0)));
+        vec![k.finish()]
+    }
+
     fn rowwise(&self, op: &Rowwise) -> Vec<Kernel> {
         vec![rowwise::rowwise(op)]
     }

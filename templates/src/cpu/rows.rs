@@ -51,7 +51,7 @@ pub(super) fn angles(op: &Angles) -> Kernel {
     let frequencies = k.buffer("frequencies", 4 * op.pairs);
     let angles = k.buffer("angles", 8 * op.rows.capacity * op.pairs);
     each_row(&k, op.rows, |row| {
-        let position = StepTable::new(&k).row(row).position.to_float();
+        let position = (StepTable::new(&k).row(row).position + op.ahead).to_float();
         k.repeat(0, op.pairs, 1, |pair| {
             let angle = position * frequencies.at(pair).float();
             let turn = [angle.cos() * op.magnitude, angle.sin() * op.magnitude];

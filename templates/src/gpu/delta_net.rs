@@ -2,10 +2,11 @@
 //!
 //! A workgroup takes one value head of one sequence, and keeps that head's state in registers over all its rows. So a
 //! long prompt reads and writes the state once. Rows go through in batches, and the recurrence over a batch needs no
-//! barrier. Each head keeps its own copy of the convolution's history, so workgroups share nothing.
+//! barrier. Each head keeps its own copy of the convolution's history and of the journal, so workgroups share nothing.
 
 use std::array::from_fn;
 
+use kernels_ir::table::MAX_GUESSES;
 use kernels_ir::{Bool, Builder, Extent, Float, Int, Kernel, Pointer, Variable};
 
 use super::activation::Output;
@@ -17,6 +18,9 @@ use crate::step::StepTable;
 const MOST_THREADS: usize = 512;
 /// What a batch's rows may take in shared memory.
 const MOST_BATCH_FLOATS: usize = 8192;
+
+/// Rows of the journal that are taken in together.
+const JOURNAL_BATCH: usize = 4;
 
 /// One value head's workgroup.
 struct Head<'k, 'a> {
@@ -33,6 +37,19 @@ struct Head<'k, 'a> {
     factors: Pointer<'k>,
     /// In shared memory, for each row: the recurrence's result.
     results: Pointer<'k>,
+}
+
+/// A head's part of a slot.
+#[derive(Clone, Copy)]
+struct Kept<'k> {
+    matrix: Pointer<'k>,
+    history: Pointer<'k>,
+    /// For each row of the journal, its channels before the convolution.
+    inputs: Pointer<'k>,
+    /// For each of those, its decay and its beta.
+    rates: Pointer<'k>,
+    /// The position that the matrix and the history have come to.
+    reached: Pointer<'k>,
 }
 
 /// One of the channels that a thread convolves.
@@ -62,49 +79,75 @@ pub(super) fn delta_net(gpu: &Gpu, op: &ops::DeltaNet) -> Kernel {
     // The workgroup of a sequence's first row takes all its rows.
     let (table, first) = (StepTable::new(&k), k.workgroup(1));
     let (count, step) = (table.count(op.rows), table.row(first.min(table.count(op.rows) - 1)));
-    let (mut earlier, mut end) = (k.int(0), count);
-    if !op.one_sequence && op.rows.capacity > 1 {
-        end = k.int(0);
+    // The rows before `certain` are there for good.
+    let (mut earlier, mut end, mut certain) = (k.int(0), count, count);
+    if !op.one_sequence {
+        (end, certain) = (k.int(0), first);
         for row in 0..op.rows.capacity {
             let is_same = table.row((count - 1).min(row)).sequence.equals(step.sequence).and(k.int(row).below(count));
-            (earlier, end) =
-                (is_same.and(k.int(row).below(first)).select_int(1, earlier), is_same.select_int(row + 1, end));
+            earlier = is_same.and(k.int(row).below(first)).select_int(1, earlier);
+            end = is_same.select_int(row + 1, end);
+            certain = is_same.and(table.is_certain(k.int(row))).select_int(row + 1, certain);
         }
     }
     k.when(first.below(count).and(earlier.equals(0)), || {
-        let matrix_bytes = op.key_width * op.value_width * 4;
-        let head_bytes = matrix_bytes + (op.taps - 1) * channels * 4;
-        let state = k.param("state", Extent::PerSlot((op.value_heads * head_bytes) as u64));
-        let (state, is_fresh) =
-            (state + (step.sequence * op.value_heads + k.workgroup(0)) * head_bytes, step.position.equals(0));
+        let (kept, is_fresh) = (head.kept(step.sequence), step.position.equals(0));
         let (column, lane) = head.place();
-        let quads = (0..op.key_width / 4 / lanes).map(|quad| state + (column * lanes + lane + quad * threads) * 16);
+        let quads =
+            (0..op.key_width / 4 / lanes).map(|quad| kept.matrix + (column * lanes + lane + quad * threads) * 16);
         let matrix: Vec<_> =
             quads.clone().map(|quad| quad.floats::<4>().map(|old| k.variable(is_fresh.select(0.0, old)))).collect();
-        let history = state + matrix_bytes;
         let own: Vec<_> =
-            (0..channels).step_by(threads).map(|first| head.channel(k.thread() + first, history, is_fresh)).collect();
+            (0..channels).step_by(threads).map(|first| head.channel(k.thread() + first, kept, is_fresh)).collect();
+        let save_matrix = || quads.clone().zip(&matrix).for_each(|(quad, own)| quad.set_floats(own.map(Variable::get)));
 
-        k.repeat(first, if op.rows.capacity == 1 { k.int(1) } else { end }, batch, |start| {
+        let behind = is_fresh.select_int(0, (step.position - kept.reached.int()).min(MAX_GUESSES));
+        head.catch_up(kept, behind, &own, &matrix);
+        // Without certain rows, the journal keeps those that it has.
+        let shift = first.below(certain).select_int(k.int(0) - certain, behind - first);
+        let in_journal = |row| (shift + row).min(MAX_GUESSES - 1);
+        let is_tentative = |row| certain.below(k.int(1) + row);
+
+        k.repeat(first, end, batch, |start| {
             let rows = (end - start).min(batch);
-            own.iter().for_each(|channel| head.convolve(channel, start, rows));
+            for channel in &own {
+                let read = |row| head.projected(start + row).at(channel.source).float();
+                head.convolve(channel, (rows, batch), read, |row, input| {
+                    if !op.one_sequence {
+                        k.when((start + row + 1).equals(certain), || head.save_history(channel, kept));
+                        k.when(is_tentative(start + row), || {
+                            kept.inputs.at(in_journal(start + row) * channels + channel.index).set_float(input);
+                        });
+                    }
+                });
+            }
             k.barrier();
-            head.each_row(rows, |row| head.weigh(start, row));
+            head.each_row(rows, |row| {
+                let rates = head.rates(start + row);
+                head.weigh(row, rates);
+                if !op.one_sequence {
+                    let is_writer = head.lane().equals(0).and(is_tentative(start + row));
+                    k.when(is_writer, || (kept.rates + in_journal(start + row) * 8).set_floats(rates));
+                }
+            });
             k.barrier();
-            k.repeat(0, rows, 1, |row| head.recur(&matrix, row));
+            k.repeat(0, rows, 1, |row| {
+                head.recur(&matrix, row);
+                head.answer(&matrix, row);
+                if !op.one_sequence {
+                    k.when((start + row + 1).equals(certain), save_matrix);
+                }
+            });
             k.barrier();
             head.each_row(rows, |row| head.finish(start, row));
         });
 
-        quads.zip(matrix).for_each(|(quad, values)| quad.set_floats(values.map(Variable::get)));
-        for Channel { index, history: inputs, .. } in own {
-            k.when(index.below(channels), || {
-                inputs
-                    .iter()
-                    .enumerate()
-                    .for_each(|(age, input)| history.at(index + age * channels).set_float(input.get()));
-            });
+        if op.one_sequence {
+            save_matrix();
+            own.iter().for_each(|own| k.when(own.index.below(channels), || head.save_history(own, kept)));
         }
+        let is_writer = k.thread().equals(0).and(first.below(certain));
+        k.when(is_writer, || kept.reached.set_ints([step.position + certain - first]));
     });
     k.finish()
 }
@@ -112,6 +155,42 @@ pub(super) fn delta_net(gpu: &Gpu, op: &ops::DeltaNet) -> Kernel {
 impl<'k> Head<'k, '_> {
     fn channels(&self) -> usize {
         2 * self.op.key_width + self.op.value_width
+    }
+
+    fn kept(&self, slot: Int<'k>) -> Kept<'k> {
+        let (k, op, row_bytes) = (self.k, self.op, 4 * self.channels());
+        let history = 4 * op.key_width * op.value_width;
+        let inputs = history + (op.taps - 1) * row_bytes;
+        let rates = inputs + MAX_GUESSES * row_bytes;
+        let reached = rates + 8 * MAX_GUESSES;
+        let head_bytes = (reached + 4).next_multiple_of(128);
+        let all = k.param("state", Extent::PerSlot((op.value_heads * head_bytes) as u64));
+        let matrix = all + (slot * op.value_heads + k.workgroup(0)) * head_bytes;
+        let [history, inputs, rates, reached] = [history, inputs, rates, reached].map(|offset| matrix + offset);
+        Kept { matrix, history, inputs, rates, reached }
+    }
+
+    /// Takes in the first rows of the journal.
+    fn catch_up(&self, kept: Kept<'k>, count: Int<'k>, own: &[Channel<'k>], matrix: &[[Variable<'k>; 4]]) {
+        let (k, batch) = (self.k, self.batch.min(JOURNAL_BATCH));
+        k.repeat(0, count, batch, |start| {
+            let rows = (count - start).min(batch);
+            for channel in own {
+                let read = |row| kept.inputs.at((start + row) * self.channels() + channel.index).float();
+                self.convolve(channel, (rows, batch), read, |_, _| ());
+            }
+            k.barrier();
+            self.each_row(rows, |row| self.weigh(row, (kept.rates + (start + row) * 8).floats()));
+            k.barrier();
+            k.repeat(0, rows, 1, |row| self.recur(matrix, row));
+            k.barrier();
+        });
+    }
+
+    fn save_history(&self, Channel { index, history, .. }: &Channel<'k>, kept: Kept<'k>) {
+        for (age, input) in history.iter().enumerate() {
+            kept.history.at(*index + age * self.channels()).set_float(input.get());
+        }
     }
 
     /// This thread's column of the state, and its place among those that share it.
@@ -144,7 +223,7 @@ impl<'k> Head<'k, '_> {
         subgroup_sum(self.k, sum((0..count).step_by(self.k.shape().subgroup as usize).map(square)))
     }
 
-    fn channel(&self, index: Int<'k>, history: Pointer<'k>, is_fresh: Bool<'k>) -> Channel<'k> {
+    fn channel(&self, index: Int<'k>, Kept { history, .. }: Kept<'k>, is_fresh: Bool<'k>) -> Channel<'k> {
         let (k, op, inside) = (self.k, self.op, index.min(self.channels() - 1));
         let (keys, key_head) = (op.key_heads * op.key_width, k.workgroup(0) % op.key_heads);
         let key_source = inside / op.key_width * keys + key_head * op.key_width + inside % op.key_width;
@@ -160,62 +239,78 @@ impl<'k> Head<'k, '_> {
         }
     }
 
-    fn convolve(&self, channel: &Channel<'k>, start: Int<'k>, rows: Int<'k>) {
+    /// Takes so many rows of at most `batch`. `read` gives a row's input, and `then` gets it once the history has it.
+    fn convolve(
+        &self,
+        channel: &Channel<'k>,
+        (rows, batch): (Int<'k>, usize),
+        read: impl Fn(Int<'k>) -> Float<'k>,
+        then: impl Fn(usize, Float<'k>),
+    ) {
         let k = self.k;
         k.when(channel.index.below(self.channels()), || {
-            let inputs: Vec<_> = (0..self.batch)
-                .map(|row| self.projected(start + (rows - 1).min(row)).at(channel.source).float())
-                .collect();
+            let inputs: Vec<_> = (0..batch).map(|row| read((rows - 1).min(row))).collect();
             for (row, input) in inputs.into_iter().enumerate() {
                 k.when(k.int(row).below(rows), || {
                     let window: Vec<_> = channel.history.iter().map(|past| past.get()).chain([input]).collect();
                     let mixed = sum(window.iter().zip(&channel.taps).map(|(&input, &tap)| input * tap));
                     self.convolved.at(channel.index + row * self.channels()).set_float(silu(mixed));
                     channel.history.iter().zip(&window[1..]).for_each(|(past, &next)| past.set(next));
+                    then(row, input);
                 });
             }
         });
     }
 
-    fn weigh(&self, start: Int<'k>, row: Int<'k>) {
+    /// The decay and the beta of a row of the step.
+    fn rates(&self, row: Int<'k>) -> [Float<'k>; 2] {
         let (k, op, head) = (self.k, self.op, self.k.workgroup(0));
         let [_, beta, alpha, _] = op.offsets();
-        let [beta, alpha] = [beta, alpha].map(|offset| self.projected(start + row).at(head + offset).float());
+        let [beta, alpha] = [beta, alpha].map(|offset| self.projected(row).at(head + offset).float());
         let [decay, step_bias] = ["decay", "step_bias"].map(|name| k.buffer(name, op.value_heads * 4).at(head).float());
         let step = alpha + step_bias;
         let softplus = step.max(0.0) + ((step.abs() * -1.0).exp() + 1.0).log();
+        [(decay * softplus).exp(), sigmoid(k, beta)]
+    }
+
+    fn weigh(&self, row: Int<'k>, [decay, beta]: [Float<'k>; 2]) {
+        let (k, op) = (self.k, self.op);
         let length = |offset: usize| {
             (self.squares(self.convolved.at(row * self.channels() + offset), op.key_width) + 1e-6).sqrt()
         };
         let (query, key) =
             (k.float((op.key_width as f32).sqrt().recip()) / length(0), k.float(1.0) / length(op.key_width));
-        k.when(self.lane().equals(0), || {
-            (self.factors + row * 16).set_floats([query, key, (decay * softplus).exp(), sigmoid(k, beta)])
-        });
+        k.when(self.lane().equals(0), || (self.factors + row * 16).set_floats([query, key, decay, beta]));
+    }
+
+    /// This thread's share of a row's query or key, which starts at `offset`.
+    fn vector(&self, row: Int<'k>, offset: usize) -> Vec<[Float<'k>; 4]> {
+        let start = self.convolved.at(row * self.channels() + self.place().1 * 4 + offset);
+        (0..self.op.key_width).step_by(4 * self.lanes).map(|first| start.at(first).floats()).collect()
+    }
+
+    /// The product of this thread's column with a vector. Four chains keep the pipeline full.
+    fn recall(&self, matrix: &[[Variable<'k>; 4]], vector: &[[Float<'k>; 4]]) -> Float<'k> {
+        let chain = |i: usize| {
+            matrix.iter().zip(vector).fold(self.k.float(0.0), |sum, (state, x)| state[i].get().mul_add(x[i], sum))
+        };
+        across(sum((0..4).map(chain)), self.spacing, self.spacing * self.lanes, |a, b| a + b)
     }
 
     fn recur(&self, matrix: &[[Variable<'k>; 4]], row: Int<'k>) {
-        let (k, op) = (self.k, self.op);
-        let ((column, lane), convolved) = (self.place(), self.convolved.at(row * self.channels()));
-        let [query_factor, key_factor, decay, beta] = (self.factors + row * 16).floats();
-        let vector = |offset: usize| {
-            (0..matrix.len()).map(|quad| convolved.at((lane + quad * self.lanes) * 4 + offset).floats::<4>()).collect()
-        };
-        // Four chains keep the pipeline full.
-        let read = |vector: &Vec<[Float<'k>; 4]>| {
-            let chain = |i: usize| {
-                matrix.iter().zip(vector).fold(k.float(0.0), |sum, (state, x)| state[i].get().mul_add(x[i], sum))
-            };
-            across(sum((0..4).map(chain)), self.spacing, self.spacing * self.lanes, |a, b| a + b)
-        };
-        let key = vector(op.key_width);
-        let value = convolved.at(column + 2 * op.key_width).float();
-        let change = (value - read(&key) * (key_factor * decay)) * (beta * key_factor);
+        let (width, [_, key_factor, decay, beta]) = (self.op.key_width, (self.factors + row * 16).floats());
+        let key = self.vector(row, width);
+        let value = self.convolved.at(row * self.channels() + self.place().0 + 2 * width).float();
+        let change = (value - self.recall(matrix, &key) * (key_factor * decay)) * (beta * key_factor);
         for (state, key) in matrix.iter().flatten().zip(key.iter().flatten()) {
             state.set(key.mul_add(change, state.get() * decay));
         }
-        let result = read(&vector(0)) * query_factor;
-        k.when(lane.equals(0), || self.results.at(row * op.value_width + column).set_float(result));
+    }
+
+    fn answer(&self, matrix: &[[Variable<'k>; 4]], row: Int<'k>) {
+        let ((column, lane), [query_factor, ..]) = (self.place(), (self.factors + row * 16).floats::<4>());
+        let result = self.recall(matrix, &self.vector(row, 0)) * query_factor;
+        self.k.when(lane.equals(0), || self.results.at(row * self.op.value_width + column).set_float(result));
     }
 
     fn finish(&self, start: Int<'k>, row: Int<'k>) {

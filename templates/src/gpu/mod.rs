@@ -18,9 +18,11 @@ mod scaling;
 mod taps;
 mod weights;
 
-use kernels_ir::layout::padded;
-use kernels_ir::{Builder, Float, Kernel, Shape};
+use kernels_ir::layout::{TILE_ROWS, padded};
+use kernels_ir::picks::CANDIDATES;
+use kernels_ir::{Builder, Float, Int, Kernel, Shape};
 
+use crate::embed::picked_token;
 use crate::rowwise::{Join, Rowwise};
 use crate::step::StepTable;
 use crate::{Backend, ops};
@@ -52,6 +54,24 @@ impl Gpu {
         const THREADS: usize = 128;
         let grid = [(padded(width) / 4).div_ceil(THREADS), rows.capacity, 1];
         self.kernel(format!("{name}_{width}_r{}", rows.capacity), grid, THREADS)
+    }
+
+    /// A kernel with a workgroup for each row.
+    fn per_row(&self, name: String, rows: ops::Rows, each: impl for<'k> FnOnce(&'k Builder, Int<'k>)) -> Kernel {
+        let k = self.kernel(name, [rows.capacity, 1, 1], CANDIDATES);
+        k.when(k.workgroup(0).below(StepTable::new(&k).count(rows)), || each(&k, k.workgroup(0)));
+        k.finish()
+    }
+
+    pub fn list_tiles(&self, ops::ListTiles(op): &ops::ListTiles) -> Vec<Kernel> {
+        vec![self.per_row(format!("list_tiles_r{}", op.rows.capacity), op.rows, |k, row| {
+            let list = k.buffer("list", 8 + 8 * op.rows.capacity);
+            let tile = picked_token(k, op.rows, row).min(op.vocabulary - 1) / TILE_ROWS;
+            k.when(k.thread().equals(0), || {
+                k.when(row.equals(0), || list.set_ints([StepTable::new(k).count(op.rows), k.int(0)]));
+                (list + 8 + row * 8).set_ints([tile, row]);
+            });
+        })]
     }
 
     pub fn delta_net(&self, op: &ops::DeltaNet) -> Vec<Kernel> {
@@ -105,6 +125,16 @@ fn sigmoid<'k>(k: &'k Builder, x: Float<'k>) -> Float<'k> {
 }
 
 impl Backend for Gpu {
+    fn embed(&self, op: &ops::Embed) -> Vec<Kernel> {
+        let name = format!("embed_{}_r{}", op.width, op.rows.capacity);
+        vec![self.per_row(name, op.rows, |k, row| _ = op.unpack(k, row, k.thread()))]
+    }
+
+    fn pick(&self, op: &ops::Pick) -> Vec<Kernel> {
+        let name = format!("pick_{}_r{}", op.width, op.rows.capacity);
+        vec![self.per_row(name, op.rows, |k, row| op.pick(k, row, k.thread()))]
+    }
+
     fn rowwise(&self, op: &Rowwise) -> Vec<Kernel> {
         vec![rowwise::rowwise(self, op)]
     }

@@ -24,7 +24,7 @@ impl Pass<'_, '_> {
         let (plan, rows) = (self.plan, self.rows);
         let Some(Lookahead { guesser, most }) = plan.lookahead.filter(|_| !self.is_prefill()) else { return };
         let next = (index + 1..plan.stages.len()).map(|index| self.placed(index)).find_map(|placed| {
-            if let Work::Experts(op) = placed.stage.work { Some(Layer::new(self.graph, placed, op)) } else { None }
+            if let Work::Experts(op) = placed.stage.work { Some(Layer::new(self.staged, placed, op)) } else { None }
         });
         let Some(next) = next.filter(|next| plan.adapts(gpu, &plan.stages[next.index])) else { return };
         let Some(route) = self.guess_scores(gpu, guesser, index, &next) else { return };

@@ -1,7 +1,9 @@
 //! Steps one sequence that has the whole cache to itself, for tools that measure a model.
 
+use text::Guide;
+
 use super::Engine;
-use crate::{Row, StepError, Stepper};
+use crate::{Row, StepError, Stepper, Wanted};
 
 impl Engine {
     /// Runs a step over tokens from position `first`.
@@ -12,6 +14,21 @@ impl Engine {
     /// Does as [`Self::feed`], and gives the logits after each token.
     pub fn logits_of(&mut self, first: usize, tokens: &[u32]) -> Result<Vec<Vec<f32>>, StepError> {
         self.step_alone(first, tokens, true)
+    }
+
+    /// Runs a step over 1 to 7 tokens from position `first`, and gives the drafter's logits at each. One more token follows them.
+    pub fn draft_logits_of(&mut self, first: usize, tokens: &[u32]) -> Result<Vec<Vec<f32>>, StepError> {
+        let pages: Vec<u32> = (0..self.limits().pages as u32).collect();
+        let row = |(&token, position)| Row { token, position, sequence: 0, wants_logits: true };
+        self.feed(first, &tokens[..tokens.len() - 1])?;
+        let is_model = self.loaded.program.drafting.as_ref().is_some_and(|drafting| !drafting.reads_state);
+        if is_model {
+            self.draft(&[Row { wants_logits: false, ..row((&tokens[0], first as u32)) }], &[&pages], Wanted::NOTHING)?;
+        }
+        let rows: Vec<Row> = tokens[1..].iter().zip(first as u32 + u32::from(is_model)..).map(row).collect();
+        let guides = &vec![Guide::likeliest(); rows.len()];
+        self.draft(&rows, &[&pages], Wanted { guides, depth: 1, ..Wanted::NOTHING })?;
+        self.draft_logits(rows.len())
     }
 
     fn step_alone(&mut self, first: usize, tokens: &[u32], wants_logits: bool) -> Result<Vec<Vec<f32>>, StepError> {

@@ -1,4 +1,4 @@
-//! Copies pages of the cache and slots of recurrent state to host memory and back, or to another slot.
+//! Copies pages of the cache and slots of recurrent state to host memory and back.
 
 use std::ops::Range;
 use std::sync::PoisonError;
@@ -66,23 +66,6 @@ impl Engine {
                 ref parts => self.write(buffer, range.start, &parts.concat()),
             };
             written.map_err(StepError::Fault)?;
-        }
-        Ok(())
-    }
-
-    /// A GPU's copies are queued ahead of the next step, so nothing waits for them here.
-    pub(super) fn copy_slot(&mut self, from: usize, to: usize) -> Result<(), StepError> {
-        let (sources, targets) = (self.transfers(Contents::State, &[from])?, self.transfers(Contents::State, &[to])?);
-        for (Transfer { buffer, range, .. }, target) in sources.into_iter().zip(targets).filter(|_| from != to) {
-            match self.loaded.program.buffer(buffer).home {
-                Home::Gpu(gpu) => {
-                    self.gpus.copy_within(gpu, buffer, range, target.range.start).map_err(StepError::Fault)?
-                }
-                // SAFETY: `&mut self` means that no step is running, and different slots do not overlap.
-                Home::Host | Home::Pinned => unsafe {
-                    self.loaded.host.write(buffer, target.range.start, self.loaded.host.bytes(buffer, range))
-                },
-            }
         }
         Ok(())
     }

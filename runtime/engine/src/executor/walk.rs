@@ -1,6 +1,8 @@
-//! Finds the steps of a schedule's body that some number of rows call for.
+//! Finds the steps of a schedule's body, or of a drafter's round, that some number of rows call for.
 
-use artifact::{Action, Step};
+use std::ops::Range;
+
+use artifact::{Action, Round, Step};
 
 use crate::gpu::Fill;
 
@@ -34,4 +36,17 @@ pub(super) fn due<'a>(
             _ => (is_needed && fill.rows > 0).then_some((step, fill)),
         })
     })
+}
+
+/// Those that make these guesses, each with the rows that it takes. With none, they only store the rows.
+pub(super) fn round(
+    round: &Round,
+    guesses: Range<usize>,
+    [all, wanted]: [Fill; 2],
+) -> impl Iterator<Item = (&Step, Fill)> {
+    let opening = [&round.storing, &round.body].into_iter().take(if guesses.start > 0 { 0 } else { 1 + guesses.end });
+    let chains = Fill { capacity: Round::chains(round.rows), ..wanted };
+    let guesses = guesses.map(move |guess| (&round.guesses[guess], if guess == 0 { wanted } else { chains }));
+    let lists = opening.map(move |steps| (steps, all)).chain(guesses);
+    lists.flat_map(|(steps, fill)| steps.iter().map(move |step| (step, fill)))
 }

@@ -1,5 +1,6 @@
 //! Chooses the rows of each step from the running sequences.
 
+mod guessing;
 mod keeping;
 mod step;
 
@@ -19,7 +20,7 @@ use super::payoff::Payoff;
 use super::recurrent::States;
 use super::sequence::Sequence;
 use super::{GenerateError, Options, Speculation, Status};
-use crate::{ExpertTraffic, Footprint, Limits, StepError, Stepper};
+use crate::{ExpertTraffic, Footprint, Guessing, Limits, StepError, Stepper};
 
 /// A chunk of prefill takes as long as many decode steps, so replies under way get several turns between two chunks.
 const DECODES_PER_CHUNK: usize = 4;
@@ -50,6 +51,7 @@ pub(super) struct Batch {
     is_full: bool,
     prefill_turn: usize,
     decodes_owed: usize,
+    guessing: Guessing,
     payoff: Payoff,
     times_guesses: bool,
     /// Since the last report.
@@ -77,6 +79,7 @@ impl Batch {
             pool,
             states: (limits.slots > 0).then(|| States::new(limits, has_only_rings, tokenizer.end_ids(), checkpoints)),
             archive: disk.map(|disk| Archive::new(disk, limits.page_tokens, &footprint)),
+            guessing: stepper.guessing(),
             stepper,
             tokenizer,
             limits,
@@ -169,7 +172,7 @@ impl Batch {
             archive.note(&sequence.tokens[..sequence.lease.stored]);
         }
         self.pool.release(&mut sequence.lease);
-        sequence.undone = 0;
+        (sequence.draft, sequence.followed) = (Vec::new(), 0);
         sequence.is_recalled = false;
         self.payoff.restart();
         sequence
@@ -227,25 +230,18 @@ impl Batch {
         if !is_decode {
             self.payoff.restart();
             let (took, rows) = (self.step(&mut shares)?, shares[0].count);
+            self.finish(&shares)?;
             // A few rows take nearly as long as many, and would say little of the pace.
             if self.times_guesses && rows >= self.limits.prefill_rows / 8 {
                 self.prefill_row_time = Some(took / rows as u32);
             }
             return Ok(None);
         }
-        let mut left = &mut shares[..];
-        while !left.is_empty() {
-            let mut rows = 0;
-            let fits = |share: &&Share| {
-                rows += share.count;
-                rows <= self.limits.decode_rows
-            };
-            let (now, later) = left.split_at_mut(left.iter().take_while(fits).count());
-            self.decode(now)?;
-            left = later;
-            if !left.is_empty() {
+        for (index, shares) in shares.chunks_mut(self.limits.decode_rows).enumerate() {
+            if index > 0 {
                 self.payoff.restart();
             }
+            self.decode(shares)?;
         }
         Ok(None)
     }

@@ -4,11 +4,11 @@ mod batch;
 mod budget;
 mod checkpoints;
 mod disk;
-mod draft;
 mod outlet;
 mod pages;
 mod payoff;
 mod recurrent;
+mod repeats;
 mod reuse;
 mod sequence;
 mod shared;
@@ -74,7 +74,7 @@ pub struct Request {
     /// Goes on past the model's end tokens.
     pub ignore_end: bool,
     pub constraint: Option<Box<dyn Constraint>>,
-    /// Checks guesses from the context in the steps that choose its tokens, whenever that is faster.
+    /// Checks guesses, from the context or a drafter, in the steps that choose its tokens, whenever that is faster.
     pub speculate: bool,
     /// Asks for [`Event::Scored`]. The prompt is then read whole, whatever the cache holds.
     pub score_prompt: bool,

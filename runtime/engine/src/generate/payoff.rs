@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::draft::Guess;
+use text::Guess;
 
 /// What an extra row is taken to add to a step's time until that has been measured.
 const FIRST_ROW_COST: f32 = 0.15;
@@ -21,22 +21,54 @@ const COST_LEARNING: f32 = 0.5;
 /// With each plain step a cost moves this far back to its first value, so that one bad timing does not last for ever.
 const FORGETTING: f32 = 1.0 / 2048.0;
 
-/// A step's rows, by what they are for.
-#[derive(Clone, Copy)]
-pub(super) struct Shape {
-    /// Each has a row whose logits are needed whatever happens.
-    pub members: usize,
-    /// Tokens that are run again, since a miss rolled their state back.
-    pub redone: usize,
+/// What a drafter's guess is taken to cost, as a share of a plain step, until that has been measured.
+const FIRST_GUESS_COST: f32 = 0.1;
+/// The share of its guesses that is taken to be right, before any was checked.
+const FIRST_ACCEPTANCE: f32 = 0.7;
+/// The weight of a guess's outcome.
+const JUDGING: f32 = 1.0 / 32.0;
+/// With each plain step that share moves this far back to its first value, so that a drafter which failed is tried again.
+const FORGIVING: f32 = 1.0 / 512.0;
+/// Guesses are told apart by how sure their drafter was, in so many classes.
+const CLASSES: usize = 5;
+
+/// The guesses that a sequence could have checked.
+pub(super) struct Offer {
+    /// For each, that it and all before it are right.
+    pub odds: Vec<f32>,
+    /// Whether a drafter would have to make them.
+    pub is_drafted: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Payoff {
     /// The seconds of a plain step for the sequences that are running.
     plain_seconds: Option<f32>,
     steps_untimed: usize,
     /// By members and rows, a step's time over a plain one's.
     costs: HashMap<(usize, usize), f32>,
+    /// The same for each of the drafter's guesses.
+    guess_cost: f32,
+    /// The share of those that is right, where all before them are.
+    acceptance: f32,
+    /// The same for each class.
+    by_chance: [f32; CLASSES],
+}
+
+impl Default for Payoff {
+    fn default() -> Self {
+        Self {
+            plain_seconds: None,
+            steps_untimed: 0,
+            costs: HashMap::new(),
+            guess_cost: FIRST_GUESS_COST,
+            acceptance: FIRST_ACCEPTANCE,
+            by_chance: std::array::from_fn(|class| (class + 2) as f32 / (CLASSES + 1) as f32),
+        }
+    }
+}
+
+fn class(guess: &Guess) -> usize {
+    ((guess.chance * CLASSES as f32) as usize).min(CLASSES - 1)
 }
 
 fn first_cost(members: usize, rows: usize) -> f32 {
@@ -58,49 +90,71 @@ impl Payoff {
         })
     }
 
-    /// Cuts each member's draft to what is worth checking. With `rolls_back`, a miss makes the next step wider too.
-    pub fn trim(&self, drafts: &mut [Vec<Guess>], shape: Shape, most_rows: usize, rolls_back: bool) {
-        let Shape { members, redone } = shape;
-        let odds = drafts.iter().enumerate().flat_map(|(member, draft)| draft.iter().map(move |g| (g.odds, member)));
-        let mut likeliest: Vec<(f32, usize)> = odds.collect();
-        if self.plain_seconds.is_none() || self.steps_untimed >= MOST_STEPS_UNTIMED {
-            likeliest.clear();
+    /// For so many of the drafter's guesses, before they are made.
+    pub fn drafter_odds(&self, count: usize) -> Vec<f32> {
+        (1..=count as i32).map(|depth| self.acceptance.powi(depth)).collect()
+    }
+
+    /// How many of each member's guesses are worth checking, or else as many of a `fixed` number as there are rows for.
+    pub fn choose(&self, offers: &[Offer], most_rows: usize, fixed: Option<usize>) -> Vec<usize> {
+        let members = offers.len();
+        if let Some(fixed) = fixed {
+            return offers.iter().map(|offer| offer.odds.len().min(fixed).min(most_rows / members - 1)).collect();
         }
+        let odds =
+            offers.iter().enumerate().flat_map(|(member, offer)| offer.odds.iter().map(move |&odds| (odds, member)));
+        let is_timed = self.plain_seconds.is_some() && self.steps_untimed < MOST_STEPS_UNTIMED;
+        let mut likeliest: Vec<(f32, usize)> = odds.filter(|_| is_timed).collect();
         likeliest.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let certain = members + redone;
-        let (mut best, mut lengths) = (LEAST_GAIN * members as f32 / self.cost(members, certain), vec![0; members]);
-        // A schedule takes about as long when partly filled, so only full ones are worth weighing.
-        for rows in (certain + 1..=most_rows).filter(|&rows| rows.is_power_of_two() || rows == most_rows) {
-            let taken = &likeliest[..likeliest.len().min(rows - certain)];
-            let mut counts = vec![0; members];
-            taken.iter().for_each(|&(_, member)| counts[member] += 1);
-            let mut cost = self.cost(members, rows);
-            if rolls_back {
-                let row_cost = (cost - 1.0) / (rows - members) as f32;
-                for (draft, &count) in drafts.iter().zip(&counts).filter(|&(_, &count)| count > 0) {
-                    // The rows before a miss are run again. Each is, if it is right and the last guess is not.
-                    let all_right = draft[count - 1].odds;
-                    let lost: f32 = draft[..count].iter().map(|guess| guess.odds - all_right).sum();
-                    cost += row_cost * (lost + (1.0 - all_right) * (1 + redone) as f32);
-                }
-            }
-            let rate = (members as f32 + taken.iter().map(|&(odds, _)| odds).sum::<f32>()) / cost;
+        let (mut best, mut lengths) = (LEAST_GAIN * members as f32, vec![0; members]);
+        let (mut tokens, mut counts, mut depth) = (members as f32, lengths.clone(), 0);
+        for (rows, (odds, member)) in (members + 1..=most_rows).zip(likeliest) {
+            (tokens, counts[member]) = (tokens + odds, counts[member] + 1);
+            depth = if offers[member].is_drafted { depth.max(counts[member]) } else { depth };
+            let rate = tokens / (self.cost(members, rows) + depth as f32 * self.guess_cost);
             if rate > best {
-                (best, lengths) = (rate, counts);
+                (best, lengths) = (rate, counts.clone());
             }
         }
-        drafts.iter_mut().zip(lengths).for_each(|(draft, length)| draft.truncate(length));
+        lengths
+    }
+
+    /// Whether one more guess after these would make a lone sequence faster.
+    pub fn is_worth_more(&self, draft: &[Guess]) -> bool {
+        let odds: f32 = draft.iter().map(|guess| self.by_chance[class(guess)]).product();
+        let cost = |guesses: usize| self.cost(1, 1 + guesses) + guesses as f32 * self.guess_cost;
+        // The time would otherwise go to the next round, at the usual rate.
+        let usual = self.drafter_odds(draft.len()).iter().sum::<f32>() + 1.0;
+        odds * self.acceptance > (cost(draft.len() + 1) - cost(draft.len())) * usual / cost(draft.len())
+    }
+
+    /// So many of the drafter's guesses were right.
+    pub fn judge(&mut self, draft: &[Guess], right: usize) {
+        for (index, guess) in draft.iter().enumerate().take(right + 1) {
+            for share in [&mut self.acceptance, &mut self.by_chance[class(guess)]] {
+                *share += JUDGING * (f32::from(index < right) - *share);
+            }
+        }
+    }
+
+    pub fn learn_drafting(&mut self, each: Duration) {
+        if let Some(plain) = self.plain_seconds {
+            self.guess_cost +=
+                COST_LEARNING * ((each.as_secs_f32() / plain).min(3.0 * self.guess_cost) - self.guess_cost);
+        }
     }
 
     /// Timings are bounded before they count, since a thread that was set aside makes one many times too long.
-    pub fn learn(&mut self, Shape { members, redone }: Shape, guesses: usize, took: Duration) {
-        let (seconds, rows) = (took.as_secs_f32().max(1e-9), members + redone + guesses);
+    pub fn learn(&mut self, members: usize, rows: usize, took: Duration) {
+        let seconds = took.as_secs_f32().max(1e-9);
         if rows == members {
             let old = self.plain_seconds.filter(|&old| old < 2.0 * seconds).unwrap_or(seconds);
             (self.plain_seconds, self.steps_untimed) = (Some(old + LEARNING * (seconds.min(2.0 * old) - old)), 0);
             for (&(members, rows), cost) in &mut self.costs {
                 *cost += FORGETTING * (first_cost(members, rows) - *cost);
             }
+            self.guess_cost += FORGETTING * (FIRST_GUESS_COST - self.guess_cost);
+            self.acceptance += FORGIVING * (FIRST_ACCEPTANCE - self.acceptance).max(0.0);
         } else if let Some(plain) = self.plain_seconds {
             let old = self.cost(members, rows);
             self.costs.insert((members, rows), old + COST_LEARNING * ((seconds / plain).clamp(1.0, 3.0 * old) - old));
@@ -111,45 +165,59 @@ impl Payoff {
 
 #[cfg(test)]
 mod tests {
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
     use super::*;
 
-    const ALONE: Shape = Shape { members: 1, redone: 0 };
-
-    fn draft(odds: f32) -> Vec<Guess> {
-        (1..8).map(|depth| Guess { token: 0, odds: odds.powi(depth) }).collect()
+    fn repeats(odds: f32) -> Offer {
+        Offer { odds: (1..8).map(|depth| odds.powi(depth)).collect(), is_drafted: false }
     }
 
-    /// The expected speed over plain decoding's, when each guess has these odds and each extra row this cost.
-    fn gain(odds: f32, row_cost: f32) -> f32 {
-        let (mut payoff, mut tokens, mut seconds) = (Payoff::default(), 0.0, 0.0);
-        for _ in 0..1000 {
-            let mut drafts = [draft(odds)];
-            payoff.trim(&mut drafts, ALONE, 8, false);
-            let took = 1.0 + row_cost * drafts[0].len() as f32;
-            payoff.learn(ALONE, drafts[0].len(), Duration::from_secs_f32(took));
-            (tokens, seconds) = (tokens + 1.0 + drafts[0].iter().map(|guess| guess.odds).sum::<f32>(), seconds + took);
+    /// The speed over plain decoding's, when each guess has these odds and each extra row this cost. With a cost for each
+    /// guess they are a drafter's, whose odds have to be learned.
+    fn gain(odds: f32, row_cost: f32, guess_cost: Option<f32>) -> f32 {
+        let (mut payoff, mut random, mut tokens, mut seconds) = (Payoff::default(), StdRng::seed_from_u64(1), 0, 0.0);
+        for _ in 0..2000 {
+            let offer = guess_cost.map_or(repeats(odds), |_| Offer { odds: payoff.drafter_odds(7), is_drafted: true });
+            let count = payoff.choose(&[offer], 8, None)[0];
+            let (took, right) =
+                (1.0 + row_cost * count as f32, (0..count).take_while(|_| random.random::<f32>() < odds).count());
+            payoff.learn(1, 1 + count, Duration::from_secs_f32(took));
+            if let Some(cost) = guess_cost.filter(|_| count > 0) {
+                payoff.learn_drafting(Duration::from_secs_f32(cost));
+                payoff.judge(&vec![Guess { token: 0, chance: 0.5, among: vec![] }; count], right);
+            }
+            (tokens, seconds) = (tokens + 1 + right, seconds + took + guess_cost.unwrap_or(0.0) * count as f32);
         }
-        tokens / seconds
+        tokens as f32 / seconds
     }
 
     #[test]
     fn guesses_are_checked_only_while_that_pays() {
-        assert!(gain(0.95, 0.05) > 4.5 && gain(0.95, 0.4) > 1.6 && gain(0.4, 0.02) > 1.5);
+        assert!(gain(0.95, 0.05, None) > 4.5 && gain(0.95, 0.4, None) > 1.6 && gain(0.4, 0.02, None) > 1.45);
         for (odds, row_cost) in [(0.05, 0.1), (0.3, 0.5), (0.6, 1.0), (0.95, 1.0), (0.99, 2.0)] {
-            assert!(gain(odds, row_cost) > 0.97, "{} at odds {odds} and cost {row_cost}", gain(odds, row_cost));
+            assert!(
+                gain(odds, row_cost, None) > 0.97,
+                "{} at odds {odds} and cost {row_cost}",
+                gain(odds, row_cost, None)
+            );
         }
     }
 
     #[test]
-    fn rows_go_to_the_likeliest_guesses_and_a_rollback_is_priced() {
-        let lengths = |odds: &[f32], rolls_back| {
-            let (mut payoff, shape) = (Payoff::default(), Shape { members: odds.len(), redone: 0 });
-            let mut drafts: Vec<_> = odds.iter().copied().map(draft).collect();
-            payoff.learn(shape, 0, Duration::from_secs(1));
-            payoff.trim(&mut drafts, shape, 8, rolls_back);
-            drafts.iter().map(Vec::len).collect::<Vec<_>>()
-        };
-        assert_eq!(lengths(&[0.1, 0.99], false), [0, 6]);
-        assert_eq!((lengths(&[0.3], false), lengths(&[0.3], true)), (vec![1], vec![0]));
+    fn a_drafter_goes_as_deep_as_pays_and_all_but_stops_if_it_is_wrong_or_slow() {
+        assert!(gain(0.8, 0.03, Some(0.03)) > 2.6 && gain(0.7, 0.3, Some(0.05)) > 1.2);
+        for (odds, row_cost, guess_cost) in [(0.0, 0.03, 0.03), (0.0, 0.3, 0.05), (0.1, 0.1, 0.1), (0.6, 0.1, 0.8)] {
+            let gain = gain(odds, row_cost, Some(guess_cost));
+            assert!(gain > 0.97, "{gain} at odds {odds} and costs {row_cost} and {guess_cost}");
+        }
+    }
+
+    #[test]
+    fn rows_go_to_the_likeliest_guesses() {
+        let mut payoff = Payoff::default();
+        payoff.learn(2, 2, Duration::from_secs(1));
+        assert_eq!(payoff.choose(&[repeats(0.1), repeats(0.99)], 8, None), [0, 6]);
+        assert_eq!(payoff.choose(&[repeats(0.1), repeats(0.99)], 8, Some(5)), [3, 3]);
     }
 }

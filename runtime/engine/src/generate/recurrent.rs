@@ -1,6 +1,6 @@
 //! Keeps each sequence's recurrent state in step with its pages.
 //!
-//! State cannot be rewound. A sequence can skip tokens only up to a point where a checkpoint was taken, or where a free
+//! State cannot be rewound by more than a step's guesses. A sequence can skip tokens only up to a point where a checkpoint was taken, or where a free
 //! slot still stands. So a prompt is read with pauses, called marks, where later prompts are likely to part from it. The
 //! end of a reply is saved only when its slot is wanted for something else, and decoding copies nothing to the host.
 //!
@@ -62,7 +62,6 @@ impl States {
         self.checkpoints.count()
     }
 
-    /// Whether the state can be taken back after a wrong guess without a copy.
     pub fn are_rings(&self) -> bool {
         self.are_rings
     }
@@ -209,7 +208,7 @@ impl States {
     }
 
     /// Takes the slot that has been free for longest, and saves what stands there.
-    pub fn take_slot(&mut self, stepper: &mut dyn Stepper) -> Result<usize, StepError> {
+    fn take_slot(&mut self, stepper: &mut dyn Stepper) -> Result<usize, StepError> {
         let oldest = self.free_slots().min_by_key(|(_, slot)| slot.released_at);
         let (index, _) = oldest.expect("no more sequences run than there are slots");
         let tokens = std::mem::take(&mut self.slots[index].tokens);
@@ -219,11 +218,11 @@ impl States {
     }
 
     /// Frees a slot whose state is of no use.
-    pub fn clear(&mut self, index: usize) {
+    fn clear(&mut self, index: usize) {
         self.slots[index] = Slot::default();
     }
 
-    pub fn free_count(&self) -> usize {
+    fn free_count(&self) -> usize {
         self.free_slots().count()
     }
 

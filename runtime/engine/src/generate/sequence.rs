@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use text::{SampleError, Sampled, Sampler};
+use text::{Guess, SampleError, Sampled, Sampler};
 
-use super::draft::{Drafter, Guess};
 use super::outlet::Outlet;
 use super::pages::Lease;
-use super::{Event, Finish, GenerateError, Request};
+use super::repeats::Repeats;
+use super::{Event, Finish, GenerateError, Request, Reuse};
 
 pub(super) struct Sequence {
     /// The prompt, then the reply so far. The first is the alias that the cache knows `first_token` by.
@@ -18,8 +18,14 @@ pub(super) struct Sequence {
     pub slot: Option<usize>,
     /// Positions at which the reading of the prompt pauses for a checkpoint.
     pub marks: Vec<usize>,
-    /// Tokens that were run together with a wrong guess, and must be run again since their state was rolled back.
-    pub undone: usize,
+    /// The guesses that its next step checks.
+    pub draft: Vec<Guess>,
+    /// Whether those are the drafter's, and no repeats.
+    pub is_drafted: bool,
+    /// How many of its positions a drafter that is a model of its own has stored.
+    pub followed: usize,
+    /// Whether it, or a request that reuses its pages, may need the drafter.
+    pub is_followed: bool,
     pub sampler: Sampler,
     /// While the prompt is being scored, its tokens from the second on.
     pub scores: Option<Vec<Sampled>>,
@@ -29,7 +35,8 @@ pub(super) struct Sequence {
     pub is_seeded: bool,
     /// Whether the disk has been searched for its start, since it joined the batch.
     pub is_recalled: bool,
-    drafter: Option<Drafter>,
+    /// Absent if it takes no guesses.
+    pub repeats: Option<Repeats>,
     max_tokens: usize,
     ignore_end: bool,
     pub outlet: Arc<Outlet>,
@@ -46,11 +53,14 @@ impl Sequence {
             lease: Lease::default(),
             slot: None,
             marks: Vec::new(),
-            undone: 0,
+            draft: Vec::new(),
+            is_drafted: false,
+            followed: 0,
+            is_followed: request.speculate || request.reuse != Reuse::Never,
             scores: request.score_prompt.then(Vec::new),
             computed: 0,
             is_recalled: false,
-            drafter: request.speculate.then(Drafter::new),
+            repeats: request.speculate.then(Repeats::new),
             max_tokens: request.max_tokens,
             ignore_end: request.ignore_end,
             outlet,
@@ -64,7 +74,7 @@ impl Sequence {
 
     /// Whether its next step is one that replies share.
     pub fn is_decoding(&self) -> bool {
-        self.pending() == 1 + self.undone
+        self.pending() == 1
     }
 
     /// The tokens whose logits are not needed, and which the cache may therefore supply.
@@ -76,13 +86,19 @@ impl Sequence {
         self.outlet.is_over()
     }
 
-    /// Up to `most` guesses at its next tokens. The reply's last token needs no row, so it is never among them.
-    pub fn draft(&self, most: usize, end_ids: &[u32], context: usize) -> Vec<Guess> {
+    /// The most guesses that it has a use for. The reply's last token needs no row, so it is never among them.
+    pub fn room_for_guesses(&self, context: usize) -> usize {
         let longest = context.min(self.prompt_tokens.saturating_add(self.max_tokens));
-        let most = most.min(longest.saturating_sub(self.tokens.len() + 1));
-        let mut draft = self.drafter.as_ref().map_or(Vec::new(), |drafter| drafter.draft(&self.tokens, most));
-        draft.truncate(draft.iter().take_while(|guess| self.ignore_end || !end_ids.contains(&guess.token)).count());
-        draft
+        if self.repeats.is_none() || self.is_over() { 0 } else { longest.saturating_sub(self.tokens.len() + 1) }
+    }
+
+    pub fn ends_at(&self, token: u32, end_ids: &[u32]) -> bool {
+        !self.ignore_end && end_ids.contains(&token)
+    }
+
+    /// As the model is to read it.
+    pub fn token_at(&self, position: usize) -> u32 {
+        if position == 0 { self.first_token } else { self.tokens[position] }
     }
 
     /// Takes the token that was chosen to follow `tokens`.
@@ -98,15 +114,15 @@ impl Sequence {
         if self.max_tokens == 0 {
             return self.end(Ok(Finish::Length));
         }
-        let is_end = !self.ignore_end && end_ids.contains(&sampled.token);
+        let is_end = self.ends_at(sampled.token, end_ids);
         self.tokens.push(sampled.token);
         self.outlet.send(if is_end { Event::EndToken } else { Event::Token(sampled) });
         if is_end {
             self.end(Ok(Finish::Stop));
         } else if self.tokens.len() - self.prompt_tokens >= self.max_tokens || self.tokens.len() >= context {
             self.end(Ok(Finish::Length));
-        } else if let Some(drafter) = &mut self.drafter {
-            drafter.follow(&self.tokens);
+        } else if let Some(repeats) = &mut self.repeats {
+            repeats.follow(&self.tokens);
         }
     }
 

@@ -57,12 +57,6 @@ pub(crate) trait Gpus: Send {
 
     fn read(&mut self, gpu: usize, buffer: BufferId, range: Range<usize>) -> Result<Vec<u8>, String>;
 
-    /// Copies part of a buffer to another part that does not overlap it, and takes effect as [`Self::write`] does.
-    fn copy_within(&mut self, gpu: usize, buffer: BufferId, from: Range<usize>, to: usize) -> Result<(), String> {
-        let bytes = self.read(gpu, buffer, from)?;
-        self.write(gpu, buffer, to, &bytes)
-    }
-
     /// A tap that sees all that has been written so far, if the back end has one.
     fn tap(&mut self) -> Result<Option<Arc<Mutex<dyn Tap>>>, String> {
         Ok(None)

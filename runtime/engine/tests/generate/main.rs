@@ -78,6 +78,8 @@ struct Model {
     cache: Vec<u32>,
     /// The digest of the tokens that each slot has run.
     states: Vec<u32>,
+    /// For each slot, the same after those rows of its last step that it may go on from, by the next position.
+    journals: Vec<Vec<(u32, u32)>>,
     probe: Arc<Probe>,
 }
 
@@ -106,6 +108,10 @@ impl Stepper for Model {
         let slot =
             |row: &Row, at: usize| pages[row.sequence][at / page_tokens] as usize * page_tokens + at % page_tokens;
         let mut states = Vec::new();
+        for own in rows.chunk_by(|a, b| a.sequence == b.sequence).filter(|_| self.limits.slots > 0) {
+            let mut journal = self.journals[own[0].sequence].drain(..);
+            journal.find(|kept| kept.0 == own[0].position).inspect(|kept| self.states[own[0].sequence] = kept.1);
+        }
         for row in rows {
             assert_ne!(row.token, PANIC, "the test asked for a panic");
             if row.token == FAULT {
@@ -116,6 +122,7 @@ impl Stepper for Model {
                 let state = &mut self.states[row.sequence];
                 *state = absorb(if row.position == 0 { digest(&[]) } else { *state }, row.token);
                 states.push(*state);
+                self.journals[row.sequence].extend(row.wants_logits.then_some((row.position + 1, *state)));
             }
         }
         for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.wants_logits) {
@@ -164,16 +171,15 @@ impl Stepper for Model {
 
     fn save_state(&mut self, slot: usize) -> Result<Vec<u8>, StepError> {
         self.probe.saved_states.fetch_add(1, Ordering::SeqCst);
-        Ok(self.states[slot].to_le_bytes().repeat(STATE_BYTES / 4))
+        let journal = self.journals[slot].iter().flat_map(|&(position, state)| [position, state]);
+        let words = [self.states[slot]].into_iter().chain(journal).chain(std::iter::repeat(0));
+        Ok(words.flat_map(u32::to_le_bytes).take(STATE_BYTES).collect())
     }
 
     fn restore_state(&mut self, slot: usize, state: &[u8]) -> Result<(), StepError> {
-        self.states[slot] = u32::from_le_bytes(*state.last_chunk().unwrap());
-        Ok(())
-    }
-
-    fn copy_state(&mut self, from: usize, to: usize) -> Result<(), StepError> {
-        self.states[to] = self.states[from];
+        let words: Vec<u32> = state.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
+        self.states[slot] = words[0];
+        self.journals[slot] = words[1..].chunks_exact(2).map(|pair| (pair[0], pair[1])).collect();
         Ok(())
     }
 
@@ -199,7 +205,8 @@ fn start(limits: Limits, options: Options) -> (Generator, Arc<Probe>) {
     let load = move || {
         shared.loads.fetch_add(1, Ordering::SeqCst);
         let cache = vec![u32::MAX; limits.pages * limits.page_tokens];
-        Ok(Box::new(Model { limits, cache, states: vec![0; limits.slots], probe: shared.clone() }) as Box<dyn Stepper>)
+        let (states, journals) = (vec![0; limits.slots], vec![vec![]; limits.slots]);
+        Ok(Box::new(Model { limits, cache, states, journals, probe: shared.clone() }) as Box<dyn Stepper>)
     };
     (Generator::start(load, tokenizer(), Options { times_guesses: false, ..options }).unwrap(), probe)
 }
@@ -289,7 +296,7 @@ fn speculation(generator: &Generator) -> Speculation {
 
 #[test]
 fn right_guesses_spare_steps_and_wrong_ones_change_nothing() {
-    for slots in [0, 2] {
+    for slots in [0, 1] {
         let (generator, probe) = start(Limits { slots, decode_rows: 8, ..LIMITS }, Options::default());
         cached(&generator, &REFRAIN, 120);
         let counts = speculation(&generator);
@@ -297,16 +304,16 @@ fn right_guesses_spare_steps_and_wrong_ones_change_nothing() {
         assert_eq!(probe.steps.lock().unwrap().len(), 120 - counts.accepted as usize);
         assert_eq!((counts.rollbacks > 0, probe.saved_states.load(Ordering::SeqCst)), (slots > 0, 0));
         let next_turn = [&REFRAIN[..], &alone(&REFRAIN, 120), &[1]].concat();
-        assert!(cached(&generator, &next_turn, 2) >= if slots > 0 { 115 } else { 122 });
+        assert!(cached(&generator, &next_turn, 2) >= 122);
     }
 }
 
 #[test]
-fn nothing_is_guessed_without_leave_a_spare_slot_or_a_safe_seed() {
+fn nothing_is_guessed_without_leave_or_a_safe_seed() {
     let seeded = Sampling { temperature: 0.0, seed: Some(1), ..Sampling::default() };
     let cases = [
         (0, Request { speculate: false, ..request(&REFRAIN, 99) }, false),
-        (1, request(&REFRAIN, 99), false),
+        (1, request(&REFRAIN, 99), true),
         (0, Request { sampling: seeded, ..request(&REFRAIN, 99) }, false),
         (0, request(&REFRAIN, 99), true),
     ];

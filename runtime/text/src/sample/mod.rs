@@ -7,6 +7,7 @@ mod chain;
 mod chances;
 mod draw;
 mod dry;
+mod guess;
 mod infill;
 mod penalties;
 mod scan;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 pub use chain::Stage;
 use draw::pick;
 pub use dry::{Breakers, Dry};
+pub use guess::{Guess, Guide};
 pub use infill::Infill;
 use penalties::History;
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -101,6 +103,10 @@ impl Sampling {
         }
     }
 
+    fn filters(&self) -> bool {
+        self.top_k > 0 || self.top_p < 1.0 || self.min_p > 0.0
+    }
+
     /// Clients send -1 for "pick one", in 32 bits signed or unsigned.
     pub fn seed_of(number: i64) -> Option<u64> {
         (number != -1 && number != i64::from(u32::MAX)).then_some(number as u64)
@@ -182,6 +188,25 @@ impl Sampler {
 
     /// Chooses a token, and takes it as the reply's next. `peaks` has the largest logit of any number of the first blocks.
     pub fn sample(&mut self, logits: &[f32], peaks: &[f32]) -> Result<Sampled, SampleError> {
+        self.sample_after(logits, peaks, None)
+    }
+
+    /// How a drafter should draw so many guesses. It takes the likeliest where a seed asks for the very same draws here.
+    pub fn guide(&mut self, guesses: usize) -> Guide {
+        let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.options;
+        if seed.is_some() || temperature.is_nan() || temperature < COLDEST {
+            return Guide::likeliest();
+        }
+        Guide { temperature, top_k, top_p, min_p, draws: (0..guesses).map(|_| self.random.random()).collect() }
+    }
+
+    /// Does as [`Self::sample`], with the same distribution, and chooses a guess that was drawn as often as that allows.
+    pub fn sample_after(
+        &mut self,
+        logits: &[f32],
+        peaks: &[f32],
+        guess: Option<&Guess>,
+    ) -> Result<Sampled, SampleError> {
         let plain = (!self.adjusts()).then(|| Scan::new(logits, peaks)).filter(|scan| !self.has_suppressed(scan));
         let is_adjusted = plain.is_none();
         let scan = match plain {
@@ -192,9 +217,11 @@ impl Sampler {
             }
         };
         let random = &mut || self.random.random();
-        let token = scan.peak.is_finite().then(|| match self.options.chain {
-            Some(_) => draw::in_order(&scan, 1.0, random),
-            None => choose(&scan, &self.options, random),
+        let drawn = guess.filter(|guess| !guess.among.is_empty());
+        let token = scan.peak.is_finite().then(|| match (drawn, &self.options.chain) {
+            (Some(guess), _) => guess.judge(weighed(&scan, &self.options), random),
+            (None, Some(_)) => draw::in_order(&scan, 1.0, random),
+            (None, None) => choose(&scan, &self.options, random),
         });
         let token = token.flatten().ok_or(SampleError::NotFinite)?;
         if let Some(constraint) = &mut self.constraint {
@@ -261,15 +288,30 @@ fn change(row: &mut [f32], token: u32, new: impl Fn(f32) -> f32) {
 
 /// `random` is uniform in [0, 1). There is a token unless the scan's peaks are wrong.
 fn choose(scan: &Scan, options: &Sampling, random: &mut dyn FnMut() -> f64) -> Option<u32> {
-    let &Sampling { temperature, top_k, top_p, min_p, .. } = options;
+    let temperature = options.temperature;
     if temperature.is_nan() || temperature < COLDEST {
         return Some(scan.top(1, scan.peak).first()?.id);
     }
-    if top_k == 0 && top_p >= 1.0 && min_p <= 0.0 {
+    if !options.filters() {
         let draw = if options.seed.is_some() { draw::in_order } else { draw::by_rejection };
         return draw(scan, temperature, random);
     }
+    let (tokens, weights) = shortlist(scan, options);
+    tokens.get(pick(&weights, random()).0).copied()
+}
 
+/// The tokens that a draw above temperature 0 is among, and their weights.
+fn weighed(scan: &Scan, options: &Sampling) -> (Vec<u32>, Vec<f32>) {
+    if options.chain.is_none() && options.filters() {
+        return shortlist(scan, options);
+    }
+    let weigh = scan.weigher(if options.chain.is_some() { 1.0 } else { options.temperature });
+    ((0..scan.logits.len() as u32).collect(), scan.logits.iter().copied().map(weigh).collect())
+}
+
+/// The tokens that top-k, top-p and min-p leave, and their weights.
+fn shortlist(scan: &Scan, options: &Sampling) -> (Vec<u32>, Vec<f32>) {
+    let &Sampling { temperature, top_k, top_p, min_p, .. } = options;
     let filtered_at = if options.is_temperature_last { 1.0 } else { temperature };
     let weigh = scan.weigher(filtered_at);
     let weigh_for_draw = scan.weigher(temperature);
@@ -301,7 +343,7 @@ fn choose(scan: &Scan, options: &Sampling, random: &mut dyn FnMut() -> f64) -> O
             break;
         }
     }
-    Some(kept.get(pick(&weights, random()).0)?.id)
+    (kept.iter().take(weights.len()).map(|candidate| candidate.id).collect(), weights)
 }
 
 fn logprobs(scan: &Scan, chosen: u32, count: usize) -> Logprobs {

@@ -1,17 +1,15 @@
 //! Runs one step for some of the sequences, and takes its results.
 //!
-//! A guess is checked by sampling as if there were none: the row before it gives the logits, and the sequence's own
-//! sampler chooses. Only if it chooses the guess is the next row read. So a sampler sees the same rows, and makes the
-//! same draws, with guesses as without.
+//! A guess is checked with the logits of the row before it, by the sequence's own sampler. Only if that chooses the guess is
+//! the next row read. So a sampler sees the same rows with guesses as without, and unless the guess was itself drawn, it
+//! makes the same draws.
 
 use std::time::{Duration, Instant};
 
-use text::{SampleError, Sampled};
+use text::{Guess, SampleError, Sampled};
 
 use super::Batch;
 use crate::generate::GenerateError;
-use crate::generate::draft::Guess;
-use crate::generate::payoff::Shape;
 use crate::generate::sequence::Sequence;
 use crate::{Audience, Reader, Row, StepError};
 
@@ -21,27 +19,29 @@ pub(super) struct Share {
     pub index: usize,
     /// How many of its pending tokens are run.
     pub count: usize,
-    /// These follow, if those were all.
-    draft: Vec<Guess>,
-    /// A slot with a copy of its state from before the step.
-    spare: Option<usize>,
+    /// Whether those are all.
+    pub is_through: bool,
+    /// These follow, if they are.
+    pub draft: Vec<Guess>,
+    /// Once the step has run, how many of its rows are kept.
+    pub kept: usize,
     samples: Vec<Result<Sampled, SampleError>>,
 }
 
 impl Share {
     pub fn new(index: usize, count: usize) -> Self {
-        Share { index, count, draft: Vec::new(), spare: None, samples: Vec::new() }
+        Share { index, count, draft: Vec::new(), kept: 0, is_through: false, samples: Vec::new() }
     }
 
-    fn read(&mut self, sequence: &mut Sequence, position: usize, logits: &[f32], peaks: &[f32]) {
+    fn read(&mut self, sequence: &mut Sequence, position: usize, [logits, peaks]: [&[f32]; 2], end_ids: &[u32]) {
         if let Some((scores, &next)) = sequence.scores.as_mut().zip(sequence.tokens.get(position + 1)) {
             return scores.push(sequence.sampler.score(logits, next));
         }
-        let was_guessed = |(sample, guess): (&Result<Sampled, _>, &Guess)| {
-            sample.as_ref().is_ok_and(|sample| sample.token == guess.token)
+        let leads_on = |(sample, guess): (&Result<Sampled, _>, &Guess)| {
+            sample.as_ref().is_ok_and(|sample| sample.token == guess.token && !sequence.ends_at(guess.token, end_ids))
         };
-        if self.samples.iter().zip(&self.draft).all(was_guessed) {
-            self.samples.push(sequence.sampler.sample(logits, peaks));
+        if self.samples.iter().zip(&self.draft).all(leads_on) {
+            self.samples.push(sequence.sampler.sample_after(logits, peaks, self.draft.get(self.samples.len())));
         }
     }
 }
@@ -49,52 +49,42 @@ impl Share {
 impl Batch {
     /// Gives each member a token, and more where its guesses are right.
     pub(super) fn decode(&mut self, shares: &mut [Share]) -> Result<(), StepError> {
-        let shape = Shape { members: shares.len(), redone: shares.iter().map(|share| share.count - 1).sum() };
-        self.add_drafts(shares, shape)?;
+        // Others may have joined since the guesses were made.
+        let mut room = self.limits.decode_rows - shares.len();
+        for share in shares.iter_mut() {
+            share.draft = std::mem::take(&mut self.running[share.index].draft);
+            share.draft.truncate(room);
+            room -= share.draft.len();
+        }
         let took = self.step(shares)?;
         let took = if self.times_guesses { took } else { Duration::from_secs(1) };
-        self.payoff.learn(shape, shares.iter().map(|share| share.draft.len()).sum(), took);
-        Ok(())
+        self.payoff.learn(shares.len(), self.limits.decode_rows - room, took);
+        self.finish(shares)
     }
 
-    fn add_drafts(&mut self, shares: &mut [Share], shape: Shape) -> Result<(), StepError> {
-        let room = self.limits.decode_rows - shape.members - shape.redone;
-        let needs_copies = self.states.as_ref().is_some_and(|states| !states.are_rings());
-        let mut spares = self.states.as_ref().filter(|_| needs_copies).map_or(usize::MAX, |states| states.free_count());
-        // Timing decides the rows of a step, so where they change the rounding, a seed would no longer fix the reply.
-        let keeps_seeds = self.stepper.rounds_alike();
-        let draft = |share: &Share| {
-            let sequence = &self.running[share.index];
-            let most = if spares > 0 && (keeps_seeds || !sequence.is_seeded) { room } else { 0 };
-            let draft = sequence.draft(most, self.tokenizer.end_ids(), self.limits.context);
-            spares -= usize::from(!draft.is_empty());
-            draft
-        };
-        let mut drafts: Vec<Vec<Guess>> = shares.iter().map(draft).collect();
-        self.payoff.trim(&mut drafts, shape, self.limits.decode_rows, needs_copies);
-        for (share, draft) in shares.iter_mut().zip(drafts).filter(|(_, draft)| !draft.is_empty()) {
-            let sequence = &mut self.running[share.index];
-            if self.pool.reserve(&mut sequence.lease, sequence.tokens.len() + draft.len(), &mut *self.stepper)? {
-                let states = self.states.as_mut().filter(|_| needs_copies);
-                share.spare = states.map(|states| states.take_slot(&mut *self.stepper)).transpose()?;
-                share.draft = draft;
-            }
+    /// The number that the model knows a sequence by, which is this `member` of a step.
+    pub(super) fn number(&self, member: usize, share: &Share) -> usize {
+        self.running[share.index].slot.unwrap_or(member)
+    }
+
+    /// The members' pages, by their numbers.
+    pub(super) fn page_lists(&self, shares: &[Share]) -> Vec<Vec<u32>> {
+        let mut pages = vec![Vec::new(); shares.len().max(self.limits.slots)];
+        for (member, share) in shares.iter().enumerate() {
+            pages[self.number(member, share)].clone_from(&self.running[share.index].lease.pages);
         }
-        Ok(())
+        pages
     }
 
     /// `shares` are in the order of the running sequences. Returns how long the model and the samplers took.
     pub(super) fn step(&mut self, shares: &mut [Share]) -> Result<Duration, StepError> {
-        let (start, mut rows) = (Instant::now(), Vec::new());
-        let mut pages = vec![Vec::new(); shares.len().max(self.limits.slots)];
+        let (start, mut rows, pages) = (Instant::now(), Vec::new(), self.page_lists(shares));
         for (member, share) in shares.iter().enumerate() {
-            let own = &self.running[share.index];
-            let (sequence, stored) = (own.slot.unwrap_or(member), own.lease.stored);
-            share.spare.map_or(Ok(()), |spare| self.stepper.copy_state(sequence, spare))?;
-            pages[sequence].clone_from(&own.lease.pages);
-            let tokens = own.tokens[stored..][..share.count].iter().chain(share.draft.iter().map(|guess| &guess.token));
-            rows.extend(tokens.zip(stored..).map(|(&token, position)| Row {
-                token: if position == 0 { own.first_token } else { token },
+            let (own, sequence) = (&self.running[share.index], self.number(member, share));
+            let given = (own.lease.stored..).take(share.count).map(|position| own.token_at(position));
+            let tokens = given.chain(share.draft.iter().map(|guess| guess.token));
+            rows.extend(tokens.zip(own.lease.stored..).map(|(token, position)| Row {
+                token,
                 position: position as u32,
                 sequence,
                 wants_logits: position >= own.skippable(),
@@ -106,10 +96,7 @@ impl Batch {
         for share in shares {
             match &outcome {
                 Err(fault @ StepError::Fault(_)) => return Err(fault.clone()),
-                Err(StepError::Refused(why)) => {
-                    self.running[share.index].end(Err(GenerateError::Refused(why.clone())));
-                    self.states.iter_mut().zip(share.spare).for_each(|(states, spare)| states.clear(spare));
-                }
+                Err(StepError::Refused(why)) => self.running[share.index].end(Err(GenerateError::Refused(why.clone()))),
                 Ok(()) => self.settle(share)?,
             }
         }
@@ -119,10 +106,11 @@ impl Batch {
     fn run_rows(&mut self, shares: &mut [Share], rows: &[Row], pages: &[&[u32]]) -> Result<(), StepError> {
         let are_quick = shares.iter().all(|share| self.running[share.index].sampler.is_quick());
         let (known, mut running) = (self.tokenizer.token_count(), self.running.iter_mut().enumerate());
+        let end_ids = self.tokenizer.end_ids();
         let readers = shares.iter_mut().map(|share| {
             let (_, sequence) = running.find(|&(index, _)| index == share.index).expect("shares are in order");
             move |row: usize, logits: &[f32], peaks: &[f32]| {
-                share.read(sequence, rows[row].position as usize, &logits[..known.min(logits.len())], peaks);
+                share.read(sequence, rows[row].position as usize, [&logits[..known.min(logits.len())], peaks], end_ids);
             }
         });
         let mut readers: Vec<_> = readers.collect();
@@ -130,11 +118,11 @@ impl Batch {
         self.stepper.step_apart(rows, pages, Audience { readers: &mut readers, are_quick })
     }
 
-    /// Gives a member's new tokens to its outlet, and keeps the rows that led to them.
+    /// Gives a member's new tokens to its outlet.
     fn settle(&mut self, share: &mut Share) -> Result<(), StepError> {
         let sequence = &mut self.running[share.index];
-        let (stored, is_through) = (sequence.lease.stored, share.count == sequence.pending());
-        if is_through && share.samples.is_empty() {
+        share.is_through = share.count == sequence.pending();
+        if share.is_through && share.samples.is_empty() {
             return Err(StepError::Fault("a step gave no logits for a row that wanted them".into()));
         }
         sequence.computed += share.count;
@@ -142,24 +130,33 @@ impl Batch {
         for sample in share.samples.drain(..) {
             sequence.advance(sample, self.tokenizer.end_ids(), self.limits.context);
         }
+        share.kept = share.count + right;
+        if sequence.is_drafted {
+            self.payoff.judge(&share.draft, right);
+        }
+        let is_recurrent = self.states.as_ref().is_some_and(|states| !states.are_rings());
         self.speculation.drafted += share.draft.len() as u64;
         self.speculation.accepted += right as u64;
-        sequence.undone = 0;
-        if let Some((states, mut spare)) = self.states.as_mut().zip(share.spare) {
-            if right < share.draft.len() {
-                // The state has taken in a wrong token, so the sequence goes on from the copy.
-                spare = sequence.slot.replace(spare).expect("a sequence that has run has a slot");
-                sequence.undone = share.count + right;
-                self.speculation.rollbacks += 1;
+        self.speculation.rollbacks += u64::from(is_recurrent && right < share.draft.len());
+        Ok(())
+    }
+
+    /// Comes after a step. Makes the guesses for the next, and keeps the rows that led to the new tokens.
+    pub(super) fn finish(&mut self, shares: &[Share]) -> Result<(), StepError> {
+        if shares.iter().any(|share| share.kept == 0) {
+            return Ok(());
+        }
+        // A page that is recorded may be shared or saved, so the drafter's part of it comes first.
+        self.guess(shares)?;
+        for share in shares {
+            let sequence = &mut self.running[share.index];
+            // The keys and values of wrong guesses lie past these, where they are overwritten before they are read.
+            let kept = &sequence.tokens[sequence.lease.stored..][..share.kept];
+            self.pool.record(&mut sequence.lease, kept);
+            if let Some(states) = self.states.as_mut().filter(|_| !share.is_through) {
+                states.pause(sequence, &mut *self.stepper)?;
             }
-            states.clear(spare);
         }
-        // The keys and values of wrong guesses lie past these, where they are overwritten before they are read.
-        let kept = share.count + right - sequence.undone;
-        self.pool.record(&mut sequence.lease, &sequence.tokens[stored..stored + kept]);
-        match &mut self.states {
-            Some(states) if !is_through => states.pause(sequence, &mut *self.stepper),
-            _ => Ok(()),
-        }
+        Ok(())
     }
 }

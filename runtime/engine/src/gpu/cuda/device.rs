@@ -137,12 +137,6 @@ impl Device {
         unsafe { self.stream(lane).download(self.address(id, &range)?, &mut bytes) }.map(|()| bytes)
     }
 
-    pub fn copy_within(&mut self, id: BufferId, from: Range<usize>, to: usize) -> Result {
-        let (source, target) = (self.address(id, &from)?, self.address(id, &(to..to + from.len()))?);
-        // SAFETY: both ranges were just checked.
-        unsafe { self.compute.copy(target, source, from.len()) }
-    }
-
     /// Queues a kernel, a copy or a gather of a checked schedule.
     pub fn work(&self, loaded: &Loaded, lane: Lane, action: &Action, fill: Fill) -> Result {
         let (stream, address) = (self.stream(lane), |slice: Slice| self.address(slice.buffer, &loaded.locate(slice)));

@@ -229,13 +229,6 @@ impl Stream {
         self.finish()
     }
 
-    /// # Safety
-    /// Both of the device's ranges must be valid.
-    pub unsafe fn copy(&self, to: u64, from: u64, len_bytes: usize) -> Result {
-        // SAFETY: the caller vouches for both ranges.
-        unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, len_bytes, self.entered()?)) }
-    }
-
     pub fn signal(&self, event: &Event) -> Result {
         // SAFETY: both handles are live.
         unsafe { call!(cuEventRecord(event.raw, self.entered()?)) }

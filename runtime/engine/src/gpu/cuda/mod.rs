@@ -49,8 +49,7 @@ impl Cuda {
         cards: &[Card],
         hand_off: HandOff,
     ) -> std::result::Result<Self, LoadError> {
-        let schedules = loaded.program.schedules.iter().flat_map(|schedule| schedule.body.iter().chain(&schedule.head));
-        let signals = schedules.chain(&loaded.program.setup).filter_map(|step| match step.action {
+        let signals = loaded.program.steps().filter_map(|step| match step.action {
             Action::Signal(flag) => Some(flag.0 + 1),
             _ => None,
         });
@@ -166,10 +165,6 @@ impl Gpus for Cuda {
 
     fn read(&mut self, gpu: usize, buffer: BufferId, range: Range<usize>) -> Result<Vec<u8>> {
         self.devices[gpu].read(Lane::Compute, buffer, range)
-    }
-
-    fn copy_within(&mut self, gpu: usize, buffer: BufferId, from: Range<usize>, to: usize) -> Result {
-        self.devices[gpu].copy_within(buffer, from, to)
     }
 
     fn tap(&mut self) -> Result<Option<Arc<Mutex<dyn Tap>>>> {

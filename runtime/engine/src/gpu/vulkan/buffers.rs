@@ -114,12 +114,6 @@ impl Buffers {
         })
     }
 
-    /// The two places must not overlap.
-    pub fn copy_within(&mut self, id: BufferId, from: Range<usize>, to: usize) -> Result {
-        let (sinks, sources) = (self.staged_pieces(id, to..to + from.len())?, self.staged_pieces(id, from)?);
-        Command::copies(&sources, &sinks).into_iter().try_for_each(|command| self.run(command))
-    }
-
     pub fn read(&mut self, id: BufferId, range: Range<usize>) -> Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(range.len());
         for Piece { buffer, offset, len_bytes, .. } in self.staged_pieces(id, range)? {

@@ -64,8 +64,7 @@ impl Device {
 
     fn allocate(loaded: &Loaded, gpu: usize, context: Arc<Context>, pinned: Vec<Option<Chunks>>) -> Result<Self> {
         let program = &loaded.program;
-        let schedules = program.schedules.iter().flat_map(|schedule| schedule.body.iter().chain(&schedule.head));
-        let steps: Vec<&Step> = schedules.chain(&program.setup).filter(|step| step.queue.gpu() == Some(gpu)).collect();
+        let steps: Vec<&Step> = program.steps().filter(|step| step.queue.gpu() == Some(gpu)).collect();
         let mut kernels = Kernels::compile(&context, loaded, gpu)?;
         let buffers = Buffers::allocate(&context, loaded, gpu, &steps, pinned)?;
         let mut works = HashMap::new();
@@ -180,10 +179,6 @@ impl Device {
 
     pub fn read(&mut self, id: BufferId, range: Range<usize>) -> Result<Vec<u8>> {
         self.finish().and_then(|()| self.buffers.read(id, range))
-    }
-
-    pub fn copy_within(&mut self, id: BufferId, from: Range<usize>, to: usize) -> Result {
-        self.finish().and_then(|()| self.buffers.copy_within(id, from, to))
     }
 }
 

@@ -74,10 +74,6 @@ impl Gpus for Vulkan {
         self.devices[gpu].read(buffer, range)
     }
 
-    fn copy_within(&mut self, gpu: usize, buffer: BufferId, from: Range<usize>, to: usize) -> Result {
-        self.devices[gpu].copy_within(buffer, from, to)
-    }
-
     /// Segments are recorded, but the host must still say when each is due.
     fn is_recorded(&self, _: usize) -> bool {
         false

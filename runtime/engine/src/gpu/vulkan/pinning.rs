@@ -93,8 +93,9 @@ fn uses_of(loaded: &Loaded, id: BufferId) -> Vec<Use> {
     let mut slices: Vec<_> = program.probes.iter().map(|probe| (probe.slice, None)).collect();
     let logits = program.logits.iter().flat_map(|logits| logits.peaks.into_iter().chain([logits.buffer]));
     slices.extend(logits.map(|buffer| (program.whole(buffer), None)));
-    let schedules = program.schedules.iter().flat_map(|schedule| schedule.body.iter().chain(&schedule.head));
-    for step in schedules.chain(&program.setup) {
+    let guesses = program.drafting.iter().flat_map(|drafting| &drafting.guesses);
+    slices.extend(guesses.flat_map(|guess| [(guess.orders, None), (guess.picks, None)]));
+    for step in program.steps() {
         let used = match step.action {
             Action::Run { ref args, .. } => &args[..],
             Action::Copy { from, to, .. } | Action::Gather { from, to, .. } => &[from, to],

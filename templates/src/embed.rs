@@ -1,34 +1,40 @@
-//! Unpacks tokens' rows of the embedding table.
+//! Unpacks a token's row of the embedding table, with any number of threads.
 
 use kernels_ir::layout::{Coding, Field, FloatType, LINE_BYTES, Layout, SPAN, Scale, TILE_ROWS, padded};
-use kernels_ir::{Builder, Float, Int, Kernel, Pointer};
+use kernels_ir::picks::{PICK_WORDS, TOKEN};
+use kernels_ir::{Builder, Float, Int, Pointer};
 
-use super::{LIGHT_ROWS, each_row, fill, hadamard, routine};
-use crate::ops::Embed;
+use crate::ops::{Embed, Rows, Tokens};
 use crate::step::StepTable;
 use crate::{codebook, scale};
 
-pub(super) fn embed(op: &Embed) -> Kernel {
-    let k = routine(&format!("embed_{}", op.layout), [1, 1], op.rows, LIGHT_ROWS);
-    let width = padded(op.width);
-    let weights = k.buffer("weights", op.layout.matrix_bytes(op.vocabulary, op.width));
-    let rows = k.buffer("out", 4 * op.rows.capacity * width);
-    each_row(&k, op.rows, |row| {
-        let token = StepTable::new(&k).row(row).token;
-        let (tile, lane) = (weights + token / TILE_ROWS * op.layout.tile_bytes(op.width), token % TILE_ROWS);
-        let out = rows.at(row * width);
-        match op.layout {
-            Layout::Float(float) => k.repeat(0, op.width, 1, |col| {
-                out.at(col).set_float(read_float(float, tile + (col * TILE_ROWS + lane) * float.bytes()));
+pub(crate) fn picked_token<'k>(k: &'k Builder, rows: Rows, row: Int<'k>) -> Int<'k> {
+    k.buffer("picks", 4 * rows.capacity * PICK_WORDS).at(row * PICK_WORDS + TOKEN).int()
+}
+
+impl Embed {
+    /// Returns the row of `out`. The workgroup's threads share it, and `thread` is this one.
+    pub(crate) fn unpack<'k>(&self, k: &'k Builder, row: Int<'k>, thread: Int<'k>) -> Pointer<'k> {
+        let &Self { rows, layout, vocabulary, width, tokens, .. } = self;
+        let token = if tokens == Tokens::Table { StepTable::new(k).row(row).token } else { picked_token(k, rows, row) };
+        let (token, tile_bytes) = (token.min(vocabulary - 1), layout.tile_bytes(width));
+        let tile = match tokens {
+            Tokens::Fetched => k.buffer("weights", rows.capacity * tile_bytes) + row * tile_bytes,
+            _ => k.buffer("weights", layout.matrix_bytes(vocabulary, width)) + token / TILE_ROWS * tile_bytes,
+        };
+        let out = k.buffer("out", 4 * rows.capacity * padded(width)).at(row * padded(width));
+        let (lane, threads) = (token % TILE_ROWS, k.shape().threads as usize);
+        match layout {
+            Layout::Float(float) => k.repeat(thread, padded(width), threads, |col| {
+                let weight = read_float(float, tile + (col.min(width - 1) * TILE_ROWS + lane) * float.bytes());
+                out.at(col).set_float(col.below(width).select(weight, 0.0));
             }),
-            Layout::Coded(coding) => {
-                k.repeat(0, width / SPAN, 1, |span| unpack_span(&k, coding, tile, lane, span, out.at(span * SPAN)));
-            }
+            Layout::Coded(coding) => k.repeat(thread, width / SPAN, threads, |span| {
+                unpack_span(k, coding, tile, lane, span, out.at(span * SPAN));
+            }),
         }
-        op.fold.into_iter().for_each(|fold| hadamard::undo(&k, fold, width, out));
-        fill(&k, out, op.width, width, 0.0);
-    });
-    k.finish()
+        out
+    }
 }
 
 fn read_float(float: FloatType, at: Pointer<'_>) -> Float<'_> {

@@ -5,6 +5,8 @@
 
 use std::collections::HashMap;
 
+use text::Guess;
+
 /// How many of a pair's latest occurrences are compared with the end of the text.
 const MOST_CANDIDATES: usize = 32;
 /// A longer match makes a guess no likelier.
@@ -16,13 +18,6 @@ const FIRST_WEIGHT: f32 = 4.0;
 /// About this many outcomes are remembered, since a reply may turn from copying to writing.
 const MOST_WEIGHT: f32 = 24.0;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Guess {
-    pub token: u32,
-    /// That it and all the guesses before it are right.
-    pub odds: f32,
-}
-
 /// The `length` tokens before `next` are also the text's last.
 #[derive(Clone, Copy)]
 struct Match {
@@ -30,7 +25,7 @@ struct Match {
     length: usize,
 }
 
-pub(super) struct Drafter {
+pub(super) struct Repeats {
     /// For each pair of tokens, the position that follows its latest occurrence.
     latest: HashMap<[u32; 2], u32>,
     /// For each position, the one before it that follows the same pair, or 0.
@@ -44,10 +39,10 @@ fn class(length: usize) -> usize {
     (length.min(LONG_MATCH) - 1).ilog2() as usize
 }
 
-impl Drafter {
+impl Repeats {
     pub fn new() -> Self {
         let records = FIRST_ODDS.map(|odds| (odds, FIRST_WEIGHT));
-        Drafter { latest: HashMap::new(), earlier: vec![0; 2], source: None, records }
+        Repeats { latest: HashMap::new(), earlier: vec![0; 2], source: None, records }
     }
 
     /// Takes the text after each new token. The first call takes the prompt too.
@@ -71,14 +66,14 @@ impl Drafter {
         }
     }
 
-    /// Up to `most` tokens that may follow those last given to [`Self::follow`].
+    /// Up to `most` tokens that may follow those last given to [`Self::follow`]. A guess's chance is that it and all before it are right.
     pub fn draft(&self, tokens: &[u32], most: usize) -> Vec<Guess> {
         let Some(Match { next, length }) = self.source else { return Vec::new() };
         let mut odds = 1.0;
         // A copy that reaches the end of the text goes on to copy itself.
         let guesses = tokens[next..].iter().cycle().zip(length..).take(most).map(|(&token, length)| {
             odds *= self.records[class(length)].0;
-            Guess { token, odds }
+            Guess { token, chance: odds, among: Vec::new() }
         });
         guesses.collect()
     }
@@ -89,10 +84,10 @@ mod tests {
     use super::*;
 
     fn after(prompt: &str, reply: &str) -> (String, f32) {
-        let (mut drafter, tokens) = (Drafter::new(), Vec::from_iter([prompt, reply].concat().bytes().map(u32::from)));
-        (prompt.len()..=tokens.len()).for_each(|end| drafter.follow(&tokens[..end]));
-        let draft = drafter.draft(&tokens, 4);
-        (draft.iter().map(|guess| guess.token as u8 as char).collect(), draft.first().map_or(0.0, |guess| guess.odds))
+        let (mut repeats, tokens) = (Repeats::new(), Vec::from_iter([prompt, reply].concat().bytes().map(u32::from)));
+        (prompt.len()..=tokens.len()).for_each(|end| repeats.follow(&tokens[..end]));
+        let draft = repeats.draft(&tokens, 4);
+        (draft.iter().map(|guess| guess.token as u8 as char).collect(), draft.first().map_or(0.0, |guess| guess.chance))
     }
 
     #[test]

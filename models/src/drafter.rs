@@ -1,0 +1,97 @@
+//! Opens what guesses tokens for a model, and finds the one that comes with it.
+
+use std::path::{Path, PathBuf};
+
+use crate::checkpoint::{Checkpoint, Reading};
+use crate::family::Drafting;
+use crate::files::{name_of, printable, read};
+use crate::{Metadata, Model, Quant, Result, families};
+
+/// A block, an assistant or a small model, before it is joined to a model.
+pub struct Drafter {
+    pub(crate) name: String,
+    pub(crate) checkpoint: Checkpoint,
+}
+
+impl Drafter {
+    /// `quant` applies to a folder alone.
+    pub fn open(path: &Path, quant: Quant) -> Result<Self> {
+        let checkpoint = read(path, quant, Reading::Drafter)?;
+        let file = path.file_name().filter(|_| path.is_file()).map(|name| printable(&name.to_string_lossy()));
+        Ok(Self { name: file.unwrap_or_else(|| name_of(&checkpoint, path)), checkpoint })
+    }
+
+    /// The block in the files of the model that was opened from `path`, or else the smallest `mtp-*.gguf` of its name nearby.
+    pub fn of(model: &Model, path: &Path, quant: Quant) -> Result<Option<Self>> {
+        let (family, _) = families::of_metadata(&model.metadata)?;
+        if let Drafting::Block(_) = family.drafting {
+            let checkpoint = read(path, quant, Reading::Block)?;
+            if !checkpoint.tensors.is_empty() {
+                return Ok(Some(Self { name: "the model's own block".into(), checkpoint }));
+            }
+        }
+        let beside = (path.is_file() && Self::may_serve(&model.graph.architecture)).then(|| beside(path));
+        beside.flatten().map(|path| Self::open(&path, quant)).transpose()
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// It includes the tokenizer, unless the drafter is a folder's block.
+    pub fn metadata(&self) -> &Metadata {
+        &self.checkpoint.metadata
+    }
+
+    /// Whether models of this architecture can use an `mtp-*.gguf`.
+    pub fn may_serve(architecture: &str) -> bool {
+        families::takes_drafter(architecture)
+    }
+
+    /// Whether the file `name` is an `mtp-*.gguf` that, but for its quant, is named as the `model`'s file is.
+    pub fn is_named_for(name: &str, model: &str) -> bool {
+        let words = |name: &str| -> Vec<String> {
+            name.to_ascii_lowercase().trim_end_matches(".gguf").split(['-', '.']).map(String::from).collect()
+        };
+        let is_quant = |word: &&String| {
+            let has_digits =
+                |start: &&str| word.strip_prefix(start).is_some_and(|rest| rest.starts_with(char::is_numeric));
+            *word == "ud" || ["q", "iq", "f", "bf", "fp", "mxfp", "nvfp"].iter().any(has_digits)
+        };
+        let (own, model) = (words(name), words(model));
+        let mut rest = own.iter().skip(1).take_while(|word| !is_quant(word));
+        let mut others = model.iter();
+        name.to_ascii_lowercase().ends_with(".gguf")
+            && own[0] == "mtp"
+            && rest.all(|word| others.any(|other| other == word))
+    }
+}
+
+/// Repositories keep such files beside the model, in a folder `MTP`, or above the folder of a quant.
+fn beside(model: &Path) -> Option<PathBuf> {
+    let name = model.file_name()?.to_str()?;
+    let whole = std::path::absolute(model).ok()?;
+    let folders = whole.ancestors().skip(1).take(2).flat_map(|folder| [folder.to_owned(), folder.join("MTP")]);
+    let files = folders.filter_map(|folder| folder.read_dir().ok()).flatten().flatten();
+    let fitting = files.filter(|file| file.file_name().to_str().is_some_and(|own| Drafter::is_named_for(own, name)));
+    let sized = fitting.filter_map(|file| Some((file.path().metadata().ok()?.len(), file.path())));
+    sized.filter(|(_, path)| *path != whole).min().map(|(_, path)| path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drafter_goes_with_any_quant_of_its_model_and_no_other_model() {
+        let model = "Qwen3.5-27B-UD-Q3_K_XL-00001-of-00002.gguf";
+        for name in ["mtp-Qwen3.5-27B-Q8_0.gguf", "MTP-qwen3.5-27b.BF16.GGUF", "mtp-Qwen3.5-27B.gguf", "mtp-Q4_0.gguf"]
+        {
+            assert!(Drafter::is_named_for(name, model), "{name}");
+        }
+        for name in ["mtp-Qwen3.8-27B-Q8_0.gguf", "mtp-Qwen3.5-9B.gguf", "Qwen3.5-27B-MTP.gguf", "mtp-Qwen3.5-27B.txt"]
+        {
+            assert!(!Drafter::is_named_for(name, model), "{name}");
+        }
+    }
+}

@@ -137,7 +137,7 @@ impl Bench {
             let input: Vec<u8> = input.iter().flat_map(|x| x.to_le_bytes()).collect();
             let turns = Some(Turns("weights", vec![bytes; LAYERS]));
             self.time(
-                make(Factor { matrix, dense_bytes: Some(0), cores: self.pool.threads() }),
+                make(Factor { matrix, dense_bytes: Some(0), is_relative: false, cores: self.pool.threads() }),
                 1,
                 2,
                 &[("in_float", &input)],

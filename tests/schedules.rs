@@ -60,6 +60,7 @@ fn random_target(random: &mut StdRng) -> Target {
     let host = Host {
         read_gbps: random.random_range(1.0..60.0),
         bus_gbps: random.random_range(20.0..100.0),
+        multiply_gops: None,
         memory_bytes: None,
     };
     Target { name: "random".into(), cards, host }

@@ -116,7 +116,8 @@ fn show_vulkan() -> Result<()> {
 }
 
 fn show(Measurement { target, .. }: &Measurement, found: &[engine::Card]) -> Result<()> {
-    line("", format!("measured: the cores read {:.1} GB/s", target.host.read_gbps))?;
+    let multiplying = target.host.multiply_gops.map(|gops| format!(", and multiply {gops:.0} billion times a second"));
+    line("", format!("measured: the cores read {:.1} GB/s{}", target.host.read_gbps, multiplying.unwrap_or_default()))?;
     for (card, found) in target.cards.iter().zip(found) {
         let (Card { name, processors, memory_gbps, link_gbps, .. }, architecture) = (card, card.architecture());
         let (free, usable) = (ByteSize(found.free_bytes), ByteSize(card.budget_bytes));

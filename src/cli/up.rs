@@ -194,6 +194,7 @@ fn request(source: &Source, target: &Target, is_auto: bool, options: &Options) -
 /// The speeds that decide how the CPU and the cards share the work.
 fn speeds(target: &Target) -> String {
     let links: Vec<f64> = target.cards.iter().map(|card| card.link_gbps).collect();
-    let host = Some([target.host.read_gbps, target.host.bus_gbps]).filter(|_| !links.is_empty());
+    let host = [target.host.read_gbps, target.host.bus_gbps].into_iter().chain(target.host.multiply_gops);
+    let host = Some(Vec::from_iter(host)).filter(|_| !links.is_empty());
     format!("{links:?} {host:?}")
 }

@@ -15,6 +15,9 @@ pub struct Factor {
     /// With this, a column is skipped when the magnitude of its activation is below the float `threshold`, except at a
     /// sequence's first position. Decoding then adds to `counters`, and counts this many bytes a row for skipping nothing.
     pub dense_bytes: Option<usize>,
+    /// Whether the threshold is a multiple of the row's [`typical`] magnitude. A norm shrinks a whole row to make room
+    /// for a few huge values, and a fixed threshold would then skip all the rest.
+    pub is_relative: bool,
     /// The target's, for which decoding is divided. Any number of threads can run it.
     pub cores: usize,
 }
@@ -74,6 +77,12 @@ pub struct Spread {
 pub struct Sample {
     pub rows: Rows,
     pub width: usize,
+}
+
+/// About the geometric mean of a row's magnitudes, which a few huge ones hardly move: the mean of their upper bits.
+pub fn typical(row: &[f32]) -> f32 {
+    let sum: usize = row.iter().map(|value| value.abs().to_bits() as usize >> 16).sum();
+    f32::from_bits(((sum / row.len()) << 16) as u32)
 }
 
 /// The set bits of a word.

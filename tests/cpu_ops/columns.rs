@@ -3,7 +3,7 @@
 use engine::cpu::Isa;
 use kernels_ir::layout::{BAND_ROWS, Coding, Columns, Layout, Row, padded};
 use rand::Rng;
-use templates::columns::{ColumnGated, ColumnProduct, Factor, Halves};
+use templates::columns::{ColumnGated, ColumnProduct, Factor, Halves, typical};
 use templates::cpu::Cpu;
 use templates::ops::Activation;
 
@@ -82,8 +82,12 @@ pub fn chosen_columns_of_every_coding_multiply(isa: Isa) {
             let cols: Vec<usize> = (256..1280).filter(|_| rig.rng.random_bool(share)).collect();
             let packed = Packed::new(&random_matrix(&mut rig, layout, rows, 1536), cols);
             let (input, start) = (rig.random_rows(count.min(19), packed.cols.len()), rig.random(rows));
-            let factor =
-                Factor { matrix: packed.matrix, dense_bytes: (threshold > 0.0).then_some(DENSE_BYTES), cores: 8 };
+            let factor = Factor {
+                matrix: packed.matrix,
+                dense_bytes: (threshold > 0.0).then_some(DENSE_BYTES),
+                is_relative: false,
+                cores: 8,
+            };
             let op = ColumnProduct { rows: all_rows(capacity), factor, accumulate: index % 2 == 0 };
             reset_at(&mut rig, &Vec::from_iter((0..input.len()).map(|row| row ^ 1)));
             rig.set("weights0", &packed.bytes);
@@ -116,10 +120,27 @@ pub fn long_columns_multiply_however_many_a_group_has(isa: Isa) {
         rig.set("weights0", &packed.bytes);
         rig.set_floats("threshold", &[0.5]);
         rig.set_rows("in_float", std::slice::from_ref(&input), 1);
-        let factor = Factor { matrix: packed.matrix, dense_bytes: Some(DENSE_BYTES), cores: 2 };
+        let factor = Factor { matrix: packed.matrix, dense_bytes: Some(DENSE_BYTES), is_relative: false, cores: 2 };
         rig.run(Cpu::column_product(&ColumnProduct { rows: all_rows(1), factor, accumulate: false }));
         assert_close(&rig.rows("out", 1, padded(rows)), &[packed.expect(&input, 0.5)], 2e-5, name);
     }
+}
+
+pub fn a_relative_threshold_follows_the_bulk_of_its_row(isa: Isa) {
+    let mut rig = Rig::new(isa);
+    let packed = Packed::new(&random_matrix(&mut rig, Q4_K, 64, 1280), (0..1280).collect());
+    let usual = rig.random(1280);
+    let mut shrunk: Vec<f32> = usual.iter().map(|x| x / 1024.0).collect();
+    shrunk[7] = 40.0;
+    assert!((1024.0 * typical(&shrunk) / typical(&usual) - 1.0).abs() < 0.03);
+    let input = [usual, shrunk, vec![0.0; 1280]];
+    reset_at(&mut rig, &[1, 2, 3]);
+    rig.set("weights0", &packed.bytes);
+    rig.set_floats("threshold", &[0.6]);
+    rig.set_rows("in_float", &input, 3);
+    let factor = Factor { matrix: packed.matrix, dense_bytes: Some(DENSE_BYTES), is_relative: true, cores: 2 };
+    rig.run(Cpu::column_product(&ColumnProduct { rows: all_rows(3), factor, accumulate: false }));
+    assert_close(&rig.rows("out", 3, 64), &input.map(|x| packed.expect(&x, 0.6 * typical(&x))), 2e-5, "Q4_K");
 }
 
 pub fn extreme_columns_do_not_saturate(isa: Isa) {
@@ -132,7 +153,7 @@ pub fn extreme_columns_do_not_saturate(isa: Isa) {
         rig.reset(2);
         rig.set("weights0", &packed.bytes);
         rig.set_rows("in_float", &input, 2);
-        let factor = Factor { matrix: packed.matrix, dense_bytes: None, cores: 2 };
+        let factor = Factor { matrix: packed.matrix, dense_bytes: None, is_relative: false, cores: 2 };
         rig.run(Cpu::column_product(&ColumnProduct { rows: all_rows(2), factor, accumulate: false }));
         assert_close(&rig.rows("out", 2, 32), &input.map(|x| packed.expect(&x, 0.0)), 2e-5, name);
     }
@@ -160,7 +181,12 @@ pub fn skipped_bytes_are_counted_and_play_no_part(isa: Isa) {
         rig.set_floats("threshold", &[threshold]);
         rig.set("counters", &[0; Cpu::COUNTERS_BYTES]);
         rig.set_rows("in_float", &[input.clone(), input], 2);
-        let factor = |half: &Packed| Factor { matrix: half.matrix, dense_bytes: Some(DENSE_BYTES), cores: 2 };
+        let factor = |half: &Packed| Factor {
+            matrix: half.matrix,
+            dense_bytes: Some(DENSE_BYTES),
+            is_relative: false,
+            cores: 2,
+        };
         let stored = match &halves[..] {
             [gate, up] => Halves::Apart([gate, up].map(factor)),
             _ => Halves::Stacked(factor(&halves[0])),

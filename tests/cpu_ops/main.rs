@@ -25,6 +25,7 @@ const ON_EVERY_PATH: Named<fn(Isa)> = named![
     attention::long_contexts_are_split_and_merged,
     attention::prefill_attends_causally,
     columns::chosen_columns_of_every_coding_multiply,
+    columns::a_relative_threshold_follows_the_bulk_of_its_row,
     columns::extreme_columns_do_not_saturate,
     columns::long_columns_multiply_however_many_a_group_has,
     columns::skipped_bytes_are_counted_and_play_no_part,

@@ -60,8 +60,8 @@ impl Pass<'_, '_> {
         match device {
             Device::Cpu if skips => {
                 let halves = match self.stacks(op) {
-                    true => Halves::Stacked(self.factor(&halves, true)),
-                    false => Halves::Apart(halves.map(|half| self.factor(&[half], true))),
+                    true => Halves::Stacked(self.factor(&halves, Some(Input::Channels))),
+                    false => Halves::Apart(halves.map(|half| self.factor(&[half], Some(Input::Channels)))),
                 };
                 let op = ColumnGated { rows, halves, activation };
                 let mut args = self.skipping_args(stage, Input::Channels, self.graph.width);
@@ -89,7 +89,8 @@ impl Pass<'_, '_> {
                 if skips {
                     args.extend(self.skipping_args(stage, Input::Neurons, matrix.cols));
                 }
-                let op = ColumnProduct { rows, factor: self.factor(&[down], skips), accumulate };
+                let op =
+                    ColumnProduct { rows, factor: self.factor(&[down], skips.then_some(Input::Neurons)), accumulate };
                 self.asm.run_on_cpu(&op, Cpu::column_product, &args);
             }
             Device::Gpu(gpu) if self.is_prefill() => {
@@ -107,13 +108,18 @@ impl Pass<'_, '_> {
         }
     }
 
-    /// For parts that are stored as one matrix.
-    fn factor(&self, parts: &[Selection], skips: bool) -> Factor {
+    /// For parts that are stored as one matrix, and the input of theirs that may be skipped.
+    fn factor(&self, parts: &[Selection], skipped: Option<Input>) -> Factor {
         let (tensor, matrix) = (self.graph.tensor(parts[0].tensor), stacked(self.graph, parts));
         let rows = parts.len() * count(&parts[0].rows);
         let dense_bytes = tensor.layout.tile_bytes(tensor.cols) * rows * matrix.cols / (tensor.cols * TILE_ROWS);
         let cores = (self.plan.host.read_gbps / CORE_GBPS).ceil() as usize;
-        Factor { matrix, dense_bytes: skips.then_some(dense_bytes), cores }
+        Factor {
+            matrix,
+            dense_bytes: skipped.map(|_| dense_bytes),
+            is_relative: skipped.is_some_and(Input::is_relative),
+            cores,
+        }
     }
 
     /// Rewrites a matrix as tiles, in the scratch buffer of this name.

@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 pub(crate) const SAMPLE_ROWS: usize = 8;
 /// Past this share of the cold weights a model falls apart, whatever the budget.
 pub(crate) const MOST_SKIPPED: f64 = 0.75;
+/// The share of the time that going by columns adds. At Qwen3-8B's shapes, 0.65 of the bytes took about 0.79.
+pub(crate) const SKIPPING_COST: f64 = 0.14;
 
 /// What a threshold applies to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,6 +37,11 @@ pub(crate) struct Fit {
 }
 
 impl Input {
+    /// Whether its threshold is a multiple of each row's typical magnitude. A row of small activations matters little.
+    pub fn is_relative(self) -> bool {
+        self == Self::Channels
+    }
+
     pub fn threshold_name(self, stage: usize) -> String {
         format!("threshold of {self:?} in stage {stage}")
     }
@@ -58,8 +65,8 @@ impl Sparsity {
         self.fit.as_ref().map_or(guess, |fit| fit.read_fraction)
     }
 
-    /// The time that this takes, as a share of reading them all. At Qwen3-8B's shapes, 0.65 of the bytes took about 0.79.
+    /// The time that this takes, as a share of reading them all.
     pub fn time_fraction(&self) -> f64 {
-        self.read_fraction() + 0.14
+        self.read_fraction() + SKIPPING_COST
     }
 }

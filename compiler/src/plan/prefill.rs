@@ -6,7 +6,8 @@ use super::{Kind, PIECE_BYTES, Placement, Plan, Site};
 use crate::PREFILL_ROWS;
 use crate::pack::count;
 
-/// CPUs that read faster also have more cores and wider vectors: about this many multiplications for each byte.
+/// CPUs that read faster also have more cores and wider vectors: about this many multiplications for each byte,
+/// where they were not measured.
 const CPU_PRODUCTS_PER_BYTE: f64 = 10.0;
 /// Float weights take the CPU about this many times as long to multiply as coded ones.
 const FLOAT_SLOWDOWN: f64 = 4.0;
@@ -94,7 +95,7 @@ impl Plan {
     }
 
     fn cpu_products_per_second(&self) -> f64 {
-        CPU_PRODUCTS_PER_BYTE * self.host.read_gbps * 1e9
+        1e9 * self.host.multiply_gops.unwrap_or(CPU_PRODUCTS_PER_BYTE * self.host.read_gbps)
     }
 
     /// The stage before took `head_start`, in which a dense stage's link fills its staging buffers.

@@ -2,13 +2,14 @@
 
 mod allocation;
 mod trial;
+mod unlike;
 
 use allocation::Allocation;
 pub(crate) use trial::Scratch;
 use trial::{Text, Trial};
 
 use crate::plan::Plan;
-use crate::plan::budget::{Fit, GROWTH, Input, MOST_SKIPPED, SAMPLE_ROWS, Thresholds, first_guess};
+use crate::plan::budget::{Fit, GROWTH, Input, MOST_SKIPPED, SAMPLE_ROWS, SKIPPING_COST, Thresholds, first_guess};
 use crate::profile::profiled;
 use crate::stages::Staged;
 use crate::{CompileError, Source};
@@ -21,8 +22,10 @@ const BAND_TOKENS: usize = 512;
 const LEAST_TOKENS: usize = 512;
 /// Short windows draw on more passages.
 const WINDOW: usize = 256;
-/// The share of the budget to aim at. The rest is for text that is less like the profile's.
+/// The share of the budget to aim at.
 const AIM: f64 = 0.97;
+/// The share that each other kind of text may take. It has few tokens, and stands for all of its kind.
+const UNLIKE_SHARE: f64 = 0.9;
 /// Below this width a column is so short that the CPU fetches its skipped neighbours too.
 const NARROW: usize = 2048;
 const MOST_TRIALS: usize = 6;
@@ -87,13 +90,16 @@ pub(crate) fn fit(
     if source.model.graph.width < NARROW {
         tracing::warn!("this model is too narrow for skipping to make it faster; compare `bench` without --max-kl");
     }
-    let [fitting, checking] = divide(source.profile.as_ref().map_or(&[], |profile| profile.passages()), source);
+    let own = divide(&windows(source.profile.as_ref().map_or(&[], |profile| profile.passages()), source));
+    let (kinds, unlike): (Vec<_>, Vec<_>) = unlike::passages(source).into_iter().unzip();
+    let texts = own.into_iter().chain(unlike.into_iter().map(|passage| windows(&[passage], source)));
     tracing::info!("running the model on the CPU, to fit --max-kl");
-    let (mut trial, [fitting, checking]) = Trial::start(source, staged, plan, scratch, [fitting, checking])?;
-    let magnitudes = trial.magnitudes(&fitting)?;
+    let (mut trial, texts) = Trial::start(source, staged, plan, scratch, texts)?;
+    let (fitting, checking) = (&texts[0], &texts[1]);
+    let magnitudes = trial.magnitudes(fitting)?;
     tracing::info!("measuring which layers bear skipping best");
     let allocation =
-        Allocation::measure(magnitudes, |thresholds| match trial.kl(&fitting, BAND_TOKENS, thresholds)? {
+        Allocation::measure(magnitudes, |thresholds| match trial.kl(fitting, BAND_TOKENS, thresholds)? {
             // No other text would come out so much lower.
             kl if thresholds.is_empty() && kl > 4.0 * max_kl => Err(beyond_reach(kl, max_kl)),
             kl => Ok(kl),
@@ -103,34 +109,45 @@ pub(crate) fn fit(
         tracing::info!("skipping {:.1}% of the cold weights gives a KL of {kl:.4} on the {what} text", 100.0 * skipped);
         Ok::<_, CompileError>(kl)
     };
-    let aim = AIM * max_kl;
     let toward =
-        |skipped: f64, kl: f64, growth: f64| (skipped * (aim / kl).powf(1.0 / growth).min(2.0)).min(MOST_SKIPPED);
-    let (mut skipped, mut growth, mut earlier) = (first_guess(aim), GROWTH, None);
+        |skipped: f64, spent: f64, growth: f64| (skipped * (AIM / spent).powf(1.0 / growth).min(2.0)).min(MOST_SKIPPED);
+    let (mut skipped, mut growth, mut earlier) = (first_guess(AIM * max_kl), GROWTH, None);
     for _ in 0..MOST_TRIALS {
-        let kl = measure(&fitting, skipped, "fitting")?;
+        let kl = measure(fitting, skipped, "fitting")?;
         if let Some((earlier_skipped, earlier_kl)) = earlier.replace((skipped, kl)) {
             growth = f64::log(kl / earlier_kl, skipped / earlier_skipped).clamp(1.0, 4.0);
         }
         let tried = skipped;
-        skipped = toward(tried, kl, growth);
+        skipped = toward(tried, kl / max_kl, growth);
         // So short a step lands closer than another trial could measure.
         if (skipped / tried - 1.0).abs() < 0.05 {
             break;
         }
     }
-    let mut kl = measure(&checking, skipped, "held-out")?;
-    for tries_left in (0..MOST_TRIALS).rev() {
-        if kl <= max_kl || skipped == 0.0 {
-            break;
+    // Skipping less keeps each earlier text within its limit.
+    let unlike = texts[2..].iter().zip(kinds).map(|(text, kind)| (text, kind, UNLIKE_SHARE * max_kl));
+    let mut kl = 0.0;
+    for (text, what, limit) in unlike.chain([(checking, "held-out", max_kl)]) {
+        kl = measure(text, skipped, what)?;
+        for tries_left in (0..MOST_TRIALS).rev() {
+            if kl <= limit || skipped == 0.0 {
+                break;
+            }
+            skipped = if tries_left == 0 { 0.0 } else { toward(skipped, kl / limit, growth) };
+            kl = measure(text, skipped, what)?;
         }
-        skipped = if tries_left == 0 { 0.0 } else { toward(skipped, kl, growth) };
-        kl = measure(&checking, skipped, "held-out")?;
     }
     if kl > max_kl || kl.is_nan() {
         return Err(beyond_reach(kl, max_kl));
     }
-    Ok(Fit { thresholds: allocation.thresholds(skipped), kl, read_fraction: trial.read_fraction(&checking)? })
+    let read_fraction = trial.read_fraction(checking)?;
+    if read_fraction + SKIPPING_COST > 0.97 {
+        let read = 100.0 * read_fraction;
+        tracing::warn!(
+            "this budget leaves {read:.0}% of the bytes to read, which gains no speed; raise --max-kl, or leave it out"
+        );
+    }
+    Ok(Fit { thresholds: allocation.thresholds(skipped), kl, read_fraction })
 }
 
 fn beyond_reach(rounding_kl: f64, max_kl: f64) -> CompileError {
@@ -140,14 +157,17 @@ fn beyond_reach(rounding_kl: f64, max_kl: f64) -> CompileError {
     ))
 }
 
-/// Cuts the passages into windows, and deals an even sample of them to the fitting and the checking in turn.
-fn divide(passages: &[Vec<u32>], source: &Source) -> [Vec<Vec<u32>>; 2] {
+fn windows(passages: &[Vec<u32>], source: &Source) -> Vec<Vec<u32>> {
     let window = WINDOW.min(source.model.graph.max_context);
     // Each starts as its passage does, which is with BOS if the model has one.
     let starts = passages.iter().filter_map(|passage| passage.split_first());
-    let cut =
-        starts.flat_map(|(&first, rest)| rest.chunks(window.max(2) - 1).map(move |chunk| [&[first], chunk].concat()));
-    let windows: Vec<Vec<u32>> = cut.collect();
+    starts
+        .flat_map(|(&first, rest)| rest.chunks(window.max(2) - 1).map(move |chunk| [&[first], chunk].concat()))
+        .collect()
+}
+
+/// Deals an even sample of the windows to the fitting and the checking in turn.
+fn divide(windows: &[Vec<u32>]) -> [Vec<Vec<u32>>; 2] {
     let tokens: usize = windows.iter().map(Vec::len).sum();
     let count = (windows.len() * 2 * TOKENS).div_ceil(tokens.max(1)).max(2).min(windows.len());
     [0, 1].map(|side| (side..count).step_by(2).map(|index| windows[index * windows.len() / count].clone()).collect())

@@ -12,6 +12,7 @@ use kernels_ir::layout::padded;
 use models::graph::Mlp;
 use models::reference::kl;
 use rayon::prelude::*;
+use templates::columns::typical;
 
 use super::allocation::Magnitudes;
 use super::{Input, SAMPLE_ROWS, Thresholds, WINDOW};
@@ -112,12 +113,11 @@ impl Trial {
         staged: &Staged<'_>,
         plan: &Plan,
         scratch: Scratch<'_>,
-        [fitting, checking]: [Vec<Vec<u32>>; 2],
-    ) -> Result<(Self, [Text; 2]), CompileError> {
+        texts: impl Iterator<Item = Vec<Vec<u32>>>,
+    ) -> Result<(Self, Vec<Text>), CompileError> {
         let graph = &source.model.graph;
         let mut whole = load(source, staged, &plan.on_cpu(WINDOW, false), scratch)?;
-        let texts =
-            [Text::record(&mut whole, fitting, scratch.folder)?, Text::record(&mut whole, checking, scratch.folder)?];
+        let texts = texts.map(|windows| Text::record(&mut whole, windows, scratch.folder)).collect::<Result<_, _>>()?;
         drop(whole);
         let plan = plan.on_cpu(WINDOW, true);
         let mut inputs = BTreeMap::new();
@@ -138,10 +138,12 @@ impl Trial {
             for (&(block, input), &(width, bytes)) in &self.inputs {
                 let rows = floats(&engine.probe(&input.sample_name(block)).map_err(failed)?.unwrap_or_default());
                 let stride = (SAMPLE_TOKENS * width / SAMPLE_SIZE) | 1;
-                let values =
-                    rows.chunks(padded(width)).flat_map(|row| &row[..width]).skip(offset % stride).step_by(stride);
+                let values = rows.chunks(padded(width)).flat_map(|row| {
+                    let unit = if input.is_relative() { typical(&row[..width]).max(f32::MIN_POSITIVE) } else { 1.0 };
+                    row[..width].iter().map(move |value| value.abs() / unit)
+                });
                 let own = all.entry((block, input)).or_insert(Magnitudes { sorted: vec![], bytes });
-                own.sorted.extend(values.map(|value| value.abs()));
+                own.sorted.extend(values.skip(offset % stride).step_by(stride));
             }
             offset += 1;
             Ok(())

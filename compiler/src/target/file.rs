@@ -13,7 +13,8 @@ use super::names::built_in_card;
 use super::values::{Architecture, Binding, Count, DotProduct, Size, Speed, Subgroup};
 use super::{Card, Host, Measurement, PLAIN_CORES, Target};
 
-const VERSION: i64 = 1;
+/// The second has `multiply_gops`. A file without that is written as the first.
+const VERSION: i64 = 2;
 const MAX_FILE_MIB: u64 = 1;
 /// The built-in cards are one file, so this is well above the cards of a target.
 const MAX_GPU_TABLES: usize = 128;
@@ -36,6 +37,7 @@ struct HostTable {
     memory: Option<Size>,
     read_gbps: Option<Speed>,
     bus_gbps: Option<Speed>,
+    multiply_gops: Option<Speed>,
 }
 
 #[derive(Deserialize)]
@@ -95,6 +97,7 @@ pub(super) fn parse(text: &str) -> Result<Description, String> {
     let host = Host {
         read_gbps: stated.read_gbps.map_or(estimate.read_gbps, |speed| speed.0),
         bus_gbps: stated.bus_gbps.map_or(estimate.bus_gbps, |speed| speed.0),
+        multiply_gops: stated.multiply_gops.map(|speed| speed.0),
         memory_bytes: stated.memory.map(|size| size.0).or(estimate.memory_bytes),
     };
     Ok(Description { cores, host, cards })
@@ -205,11 +208,15 @@ fn shown(text: &str) -> String {
 }
 
 pub(super) fn write(target: &Target, cores: Option<usize>) -> String {
-    let Host { read_gbps, bus_gbps, memory_bytes } = target.host;
+    let Host { read_gbps, bus_gbps, multiply_gops, memory_bytes } = target.host;
+    let version = if multiply_gops.is_some() { VERSION } else { 1 };
     let cores = cores.map(|cores| format!("cores = {cores}\n")).unwrap_or_default();
-    let mut text = format!("version = {VERSION}\n\n[host]\n{cores}read_gbps = {read_gbps:?}\n");
+    let mut text = format!("version = {version}\n\n[host]\n{cores}read_gbps = {read_gbps:?}\n");
     if bus_gbps.is_finite() {
         text += &format!("bus_gbps = {bus_gbps:?}\n");
+    }
+    if let Some(gops) = multiply_gops {
+        text += &format!("multiply_gops = {gops:?}\n");
     }
     if let Some(bytes) = memory_bytes {
         text += &format!("memory = \"{}MiB\"\n", bytes >> 20);

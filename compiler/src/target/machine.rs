@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use engine::NoGpu;
 
-use super::{Backend, Card, Host, Measurement, OLDEST_CAPABILITY, Target, file, names};
+use super::{Backend, Card, Host, Measurement, OLDEST_CAPABILITY, Target, file, multiplying, names};
 
 /// Free memory wavers, so it is rounded down: then two compilations on one machine agree.
 const STEP_BYTES: u64 = 64 << 20;
@@ -59,12 +59,12 @@ impl Machine {
         Ok(self.describe(cores, &old))
     }
 
-    /// The CPU alone. Its measured rate holds whatever cards were beside it.
+    /// The CPU alone. Its measured rates hold whatever cards were beside it.
     pub(super) fn cpu(&self) -> Target {
         let cores = system::physical_cores();
         let mut target = self.rated(cores, &[]);
         if let Some((_, kept)) = self.kept().filter(|(_, kept)| kept.cores == Some(cores)) {
-            target.host.read_gbps = kept.host.read_gbps;
+            (target.host.read_gbps, target.host.multiply_gops) = (kept.host.read_gbps, kept.host.multiply_gops);
         }
         target
     }
@@ -92,6 +92,7 @@ impl Machine {
         target.host = Host {
             read_gbps: rounded(speeds.read_gbps),
             bus_gbps: speeds.bus_gbps.map_or(f64::INFINITY, rounded),
+            multiply_gops: Some(rounded(multiplying::measure(cores).map_err(|error| error.to_string())?)),
             ..target.host
         };
         for (card, speeds) in target.cards.iter_mut().zip(speeds.cards) {
@@ -204,7 +205,8 @@ mod tests {
         let (file, cards) = (tempfile::NamedTempFile::new().unwrap(), [found("A \"card\"", 28)]);
         let machine = Machine { measurement: Some(file.path().into()), headroom_bytes: None };
         let mut target = machine.rated(2, &cards);
-        (target.host, target.cards[0].link_gbps) = (Host { read_gbps: 11.0, bus_gbps: 12.5, ..target.host }, 3.1);
+        (target.host, target.cards[0].link_gbps) =
+            (Host { read_gbps: 11.0, bus_gbps: 12.5, multiply_gops: Some(90.5), ..target.host }, 3.1);
         std::fs::write(&file, Measurement { cores: 2, target: target.clone() }.to_toml()).unwrap();
         assert_eq!(machine.describe(2, &cards), target);
 

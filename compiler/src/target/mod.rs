@@ -3,6 +3,7 @@
 mod backend;
 mod file;
 mod machine;
+mod multiplying;
 mod names;
 mod values;
 
@@ -58,6 +59,8 @@ pub struct Host {
     pub read_gbps: f64,
     /// What the memory delivers to the cores and the links together.
     pub bus_gbps: f64,
+    /// The billions of multiplications that the cores do in a second of prefill, where that is known.
+    pub multiply_gops: Option<f64>,
     /// The machine's memory, where it is known.
     pub memory_bytes: Option<u64>,
 }
@@ -69,6 +72,7 @@ impl Host {
         Self {
             read_gbps: (CORE_GBPS * cores as f64).min(45.0),
             bus_gbps: shared.map_or(f64::INFINITY, |c| c.memory_gbps),
+            multiply_gops: None,
             memory_bytes: shared.map(|card| card.budget_bytes),
         }
     }

@@ -120,8 +120,11 @@ impl Work {
         let (first, values) = (k.workgroup(0) * share, k.shared(4 * (SPAN + 1)));
         each_row(&k, self.rows, |row| {
             let (choices, chosen) = (self.choices(&k, row), k.variable(0.0));
+            let input = k.buffer("in_float", 4 * self.rows.capacity * padded(matrix.cols));
+            let input = input.at(row * padded(matrix.cols));
+            let threshold = self.factor.dense_bytes.map(|_| self.threshold(&k, row, input));
             k.repeat(first, (first + share).min(groups), 1, |group| {
-                let count = self.choose_in(&k, row, group, choices + group * Choice::BYTES, values);
+                let count = self.choose_in(&k, (input, threshold), group, choices + group * Choice::BYTES, values);
                 chosen.set(chosen.get() + count.to_float());
             });
             k.when(first.equals(0), || (choices + groups * Choice::BYTES + Choice::QUADS).set_ints([k.int(0)]));
@@ -136,21 +139,30 @@ impl Work {
         k.finish()
     }
 
+    /// The bits of the least magnitude that a row keeps, since those are in the order of their values.
+    fn threshold<'k>(self, k: &'k Builder, row: Int<'k>, input: Pointer<'k>) -> Int<'k> {
+        let mut threshold = k.buffer("threshold", 4).float();
+        if self.factor.is_relative {
+            let (cols, sum) = (self.matrix().cols, k.variable(0.0));
+            k.repeat(0, cols, 1, |col| {
+                sum.set((sum.get().to_bits() + ((input.at(col).int() >> 16) & 0x7fff)).bits_to_float());
+            });
+            threshold = threshold * ((sum.get().to_bits() / cols) << 16).bits_to_float();
+        }
+        // Every later token attends heavily to the first, so an error there is paid for again and again.
+        StepTable::new(k).row(row).position.equals(0).select_int(0, threshold.to_bits())
+    }
+
     /// Writes a group's choice, and returns how many columns it has. No branch depends on an activation.
     fn choose_in<'k>(
         self,
         k: &'k Builder,
-        row: Int<'k>,
+        (input, threshold): (Pointer<'k>, Option<Int<'k>>),
         group: Int<'k>,
         choice: Pointer<'k>,
         values: Pointer<'k>,
     ) -> Int<'k> {
         let (matrix, offsets) = (self.matrix(), choice + Choice::OFFSETS);
-        let input = k.buffer("in_float", 4 * self.rows.capacity * padded(matrix.cols)).at(row * padded(matrix.cols));
-        // The bits of magnitudes are in the order of their values. Every later token attends heavily to the first, so
-        // an error there is paid for again and again.
-        let is_first = StepTable::new(k).row(row).position.equals(0);
-        let threshold = self.factor.dense_bytes.map(|_| is_first.select_int(0, k.buffer("threshold", 4).int()));
         let ([start, end], count) = (group_columns(matrix, self.weights(k), group), k.variable(0.0));
         k.block(BlockOp::Clear, &[values], &[k.int(SPAN)]);
         k.repeat(start, end, 1, |col| {

@@ -29,7 +29,7 @@ impl Embed {
                 let weight = read_float(float, tile + (col.min(width - 1) * TILE_ROWS + lane) * float.bytes());
                 out.at(col).set_float(col.below(width).select(weight, 0.0));
             }),
-            Layout::Coded(coding) => k.repeat(thread, width / SPAN, threads, |span| {
+            Layout::Coded(coding) => k.repeat(thread, padded(width) / SPAN, threads, |span| {
                 unpack_span(k, coding, tile, lane, span, out.at(span * SPAN));
             }),
         }

@@ -46,7 +46,7 @@ fn a_bad_artifact_is_named() {
     // The version, the manifest, the code and the weights.
     for (at, phrase) in [(8, "upgrade"), (60, "manifest"), (65_600, "program"), (artifact.len() - 1, "weights")] {
         let mut flipped = artifact.clone();
-        flipped[at] ^= 2;
+        flipped[at] ^= 16;
         sandbox.write("bad.pinfer", flipped);
         sandbox.fails(serve, &[phrase]);
     }

@@ -362,9 +362,10 @@ impl<'a> Assembler<'a> {
 
     /// Copies between a GPU's memory and the host's, whose buffer is pinned for that.
     pub fn copy(&mut self, gpu: usize, from: Slice, to: Slice) {
+        // What lies in an arena has no buffer yet, and is the GPU's end.
         for buffer in [from.buffer, to.buffer] {
-            let home = &mut self.program.buffers[buffer.0].home;
-            *home = if *home == Home::Host { Home::Pinned } else { *home };
+            let on_host = self.program.buffers.get_mut(buffer.0).filter(|buffer| buffer.home == Home::Host);
+            on_host.into_iter().for_each(|buffer| buffer.home = Home::Pinned);
         }
         self.steps.push(Step { queue: Device::Gpu(gpu).queue(), action: Action::Copy { from, to, per_row: false } });
     }

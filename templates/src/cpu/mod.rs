@@ -65,6 +65,7 @@ impl Backend for Cpu {
         each_row(&k, op.rows, |row| {
             let out = op.unpack(&k, row, k.int(0));
             op.fold.into_iter().for_each(|fold| hadamard::undo(&k, fold, padded(op.width), out));
+            fill(&k, out, op.width, padded(op.width), 0.0);
         });
         vec![k.finish()]
     }

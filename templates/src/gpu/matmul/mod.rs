@@ -6,8 +6,6 @@
 
 mod plain;
 
-use std::array::from_fn;
-
 use kernels_ir::layout::{Layout, TILE_ROWS, padded};
 use kernels_ir::{Builder, Int, Kernel, Pointer};
 
@@ -21,9 +19,8 @@ use crate::ops;
 use crate::step::StepTable;
 
 const TEAMS: usize = 4;
-/// Two rows of a gated product's results in shared memory, which take turns two neurons at a time. Every store is then of
-/// 16 bytes, so Vulkan can load as many. The extra bytes put adjacent pairs in different banks.
-const HIDDEN_PAIR_BYTES: usize = TEAMS * TILE_ROWS * 8 + 32;
+/// A row of a gated product's results in shared memory. The extra 16 bytes put adjacent rows in different banks.
+const HIDDEN_ROW_BYTES: usize = TEAMS * TILE_ROWS * 4 + 16;
 
 /// Finds something for one of a block's rows.
 type ForRow<'a, 'k, T> = &'a dyn Fn(Int<'k>) -> T;
@@ -74,7 +71,7 @@ impl<'k> Block<'k> {
         let has_mma = gpu.has_mma_for(layouts.iter().copied());
         let plain = layouts.iter().map(|layout| plain::shared_bytes(layout.is_coded(), rows));
         let len_bytes = if has_mma { mma::many::shared_bytes(rows) } else { plain.max().unwrap_or(0) };
-        let staged = k.shared(len_bytes.max(rows / 2 * HIDDEN_PAIR_BYTES));
+        let staged = k.shared(len_bytes.max(rows * HIDDEN_ROW_BYTES));
         Self { k, has_mma, float_mma: gpu.float_mma, staged, rows, count: left.min(rows) }
     }
 
@@ -142,17 +139,17 @@ impl<'k> Block<'k> {
         // Quantising needs a span's neurons together, and two teams hold them.
         k.barrier();
         for (octet, sums) in sums.iter().enumerate() {
-            let [[a, b], [c, d]] =
-                [0, 1].map(|odd| epilogue.apply(first, Some(results(sums[0], odd)), results(sums[1], odd)));
-            (self.staged + (t + 4 * octet) * HIDDEN_PAIR_BYTES + (team * 8 + g) * 16).set_floats([a, b, c, d]);
+            for odd in 0..2 {
+                let (gate, up) = (results(sums[0], odd), results(sums[1], odd));
+                let row = self.staged + (t * 2 + (8 * octet + odd)) * HIDDEN_ROW_BYTES;
+                row.at(team * TILE_ROWS + g * 2).set_floats(epilogue.apply(first, Some(gate), up));
+            }
         }
         k.barrier();
         let subgroup = k.shape().subgroup as usize;
         k.repeat(k.thread(), (self.count * QUADS + (subgroup - 1)) / subgroup * subgroup, Self::THREADS, |item| {
             let (row, quad) = (item / QUADS, first_tile * 4 + item % QUADS);
-            let pair = self.staged + row / 2 * HIDDEN_PAIR_BYTES + item % QUADS * 32;
-            let (both, is_even) = ([pair, pair + 16].map(Pointer::floats::<4>), (row % 2).equals(0));
-            let values = from_fn(|i| is_even.select(both[i / 2][i % 2], both[i / 2][2 + i % 2]));
+            let values = (self.staged + row * HIDDEN_ROW_BYTES + item % QUADS * 16).floats();
             let is_valid = row.below(self.count).and(quad.below(halves[0].tiles() * 4));
             output.store(place(row.min(self.count - 1)), quad, values, is_valid);
         });

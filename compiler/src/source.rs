@@ -71,7 +71,8 @@ impl Source {
 
     /// Has every plan use the drafter, whatever it predicts.
     pub fn insist_on_drafter(&mut self) -> Result<(), CompileError> {
-        let lacking = "this model comes with no drafter; give --draft a file with one, or leave it out";
+        let lacking =
+            "no drafter comes with this file, or it was left out; give --draft a file with one, or drop that flag";
         self.model.graph.entries.draft.as_mut().ok_or_else(|| CompileError::Option(lacking.into()))?.is_wanted = true;
         Ok(())
     }

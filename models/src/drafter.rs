@@ -1,5 +1,6 @@
 //! Opens what guesses tokens for a model, and finds the one that comes with it.
 
+use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::{Checkpoint, Reading};
@@ -21,7 +22,7 @@ impl Drafter {
         Ok(Self { name: file.unwrap_or_else(|| name_of(&checkpoint, path)), checkpoint })
     }
 
-    /// The block in the files of the model that was opened from `path`, or else the smallest `mtp-*.gguf` of its name nearby.
+    /// The block in the files of the model that was opened from `path`, or else an `mtp-*.gguf` of its name nearby.
     pub fn of(model: &Model, path: &Path, quant: Quant) -> Result<Option<Self>> {
         let (family, _) = families::of_metadata(&model.metadata)?;
         if let Drafting::Block(_) = family.drafting {
@@ -48,8 +49,9 @@ impl Drafter {
         families::takes_drafter(architecture)
     }
 
-    /// Whether the file `name` is an `mtp-*.gguf` that, but for its quant, is named as the `model`'s file is.
-    pub fn is_named_for(name: &str, model: &str) -> bool {
+    /// If the file `name` is an `mtp-*.gguf` that, but for its quant, is named as the `model`'s file is: how many of the
+    /// model's words it has.
+    pub fn likeness(name: &str, model: &str) -> Option<usize> {
         let words = |name: &str| -> Vec<String> {
             name.to_ascii_lowercase().trim_end_matches(".gguf").split(['-', '.']).map(String::from).collect()
         };
@@ -59,23 +61,26 @@ impl Drafter {
             *word == "ud" || ["q", "iq", "f", "bf", "fp", "mxfp", "nvfp"].iter().any(has_digits)
         };
         let (own, model) = (words(name), words(model));
-        let mut rest = own.iter().skip(1).take_while(|word| !is_quant(word));
-        let mut others = model.iter();
-        name.to_ascii_lowercase().ends_with(".gguf")
-            && own[0] == "mtp"
-            && rest.all(|word| others.any(|other| other == word))
+        let (rest, mut others) = (own.iter().skip(1).take_while(|word| !is_quant(word)), model.iter());
+        let is_drafter = name.to_ascii_lowercase().ends_with(".gguf") && own[0] == "mtp";
+        (is_drafter && rest.clone().all(|word| others.any(|other| other == word))).then(|| rest.count())
     }
 }
 
-/// Repositories keep such files beside the model, in a folder `MTP`, or above the folder of a quant.
+/// Repositories keep such files beside the model, in a folder `MTP`, or above the folder of a quant. The one that is most
+/// like it in name is taken, and then the nearest and the smallest.
 fn beside(model: &Path) -> Option<PathBuf> {
     let name = model.file_name()?.to_str()?;
     let whole = std::path::absolute(model).ok()?;
     let folders = whole.ancestors().skip(1).take(2).flat_map(|folder| [folder.to_owned(), folder.join("MTP")]);
-    let files = folders.filter_map(|folder| folder.read_dir().ok()).flatten().flatten();
-    let fitting = files.filter(|file| file.file_name().to_str().is_some_and(|own| Drafter::is_named_for(own, name)));
-    let sized = fitting.filter_map(|file| Some((file.path().metadata().ok()?.len(), file.path())));
-    sized.filter(|(_, path)| *path != whole).min().map(|(_, path)| path)
+    let files = folders.enumerate().flat_map(|(distance, folder)| {
+        folder.read_dir().into_iter().flatten().flatten().map(move |file| (distance, file.path()))
+    });
+    let ranked = files.filter(|(_, path)| *path != whole).filter_map(|(distance, path)| {
+        let likeness = Drafter::likeness(path.file_name()?.to_str()?, name)?;
+        Some((Reverse(likeness), distance, path.metadata().ok()?.len(), path))
+    });
+    ranked.min().map(|(.., path)| path)
 }
 
 #[cfg(test)]
@@ -87,11 +92,11 @@ mod tests {
         let model = "Qwen3.5-27B-UD-Q3_K_XL-00001-of-00002.gguf";
         for name in ["mtp-Qwen3.5-27B-Q8_0.gguf", "MTP-qwen3.5-27b.BF16.GGUF", "mtp-Qwen3.5-27B.gguf", "mtp-Q4_0.gguf"]
         {
-            assert!(Drafter::is_named_for(name, model), "{name}");
+            assert!(Drafter::likeness(name, model).is_some(), "{name}");
         }
         for name in ["mtp-Qwen3.8-27B-Q8_0.gguf", "mtp-Qwen3.5-9B.gguf", "Qwen3.5-27B-MTP.gguf", "mtp-Qwen3.5-27B.txt"]
         {
-            assert!(!Drafter::is_named_for(name, model), "{name}");
+            assert!(Drafter::likeness(name, model).is_none(), "{name}");
         }
     }
 }

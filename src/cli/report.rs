@@ -108,10 +108,12 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
         }
         Some(DrafterSummary { name, assumed_acceptance, predicted_gain, .. }) => {
             let share = 100.0 * assumed_acceptance;
+            let advice =
+                if *predicted_gain < 1.0 { ", so it will seldom guess; --draft none frees its memory" } else { "" };
             add(
                 "drafter",
                 format!(
-                    "{name}; if {share:.0}% of its guesses are right, writing is {predicted_gain:.1} times as fast"
+                    "{name}; if {share:.0}% of its guesses are right, writing is {predicted_gain:.2} times as fast{advice}"
                 ),
             );
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use models::Drafter;
+use std::cmp::Reverse;
 
 use super::name::RepoName;
 
@@ -81,8 +82,11 @@ impl Candidate {
     /// The `mtp-*.gguf` of its name, in the quant nearest to the default.
     pub fn drafter<'a>(&self, files: &'a [String]) -> Option<&'a String> {
         let name_of = |file: &'a String| file.rsplit('/').next().unwrap_or_default();
-        let own = files.iter().filter(|file| Drafter::is_named_for(name_of(file), self.stem()));
-        own.min_by_key(|file| nearness(quant_of(name_of(file)).map(str::to_ascii_uppercase).as_deref()))
+        let ranked = files.iter().filter_map(|file| {
+            let quant = quant_of(name_of(file)).map(str::to_ascii_uppercase);
+            Some((Reverse(Drafter::likeness(name_of(file), self.stem())?), nearness(quant.as_deref()), file))
+        });
+        ranked.min().map(|(.., file)| file)
     }
 
     /// Its quant if that stands for it alone, or else its path.

@@ -26,6 +26,7 @@ fn a_block_is_taken_from_the_model_s_file_or_from_one_beside_it() {
     let mut block = hybrid().tensors().unwrap();
     block.retain(|tensor| tensor.name.starts_with("blk.8.") || !tensor.name.starts_with("blk."));
     write_gguf(&sandbox.path("mtp-m-F16.gguf"), &hybrid().metadata().unwrap(), &block).unwrap();
+    sandbox.write("mtp-Q4_0.gguf", "a smaller file, which names no model");
     assert_eq!(compile("m-Q8_0.gguf")["name"], "mtp-m-F16.gguf");
     assert!(compile("whole.gguf")["tokens"].as_u64().unwrap() > 0);
     assert_eq!(rows(&sandbox, "whole.pinfer").as_array().unwrap().len(), 9);

@@ -119,7 +119,7 @@ impl Plan {
     }
 
     /// The KL budget, if it applies to these units at this site.
-    fn sparsity_at(&self, units: &Units, site: Site) -> Option<&Sparsity> {
+    pub(super) fn sparsity_at(&self, units: &Units, site: Site) -> Option<&Sparsity> {
         self.sparsity.as_ref().filter(|_| site == Site::Cpu && units.kind == Kind::Neurons)
     }
 

@@ -11,6 +11,8 @@ use crate::pack::count;
 const CPU_PRODUCTS_PER_BYTE: f64 = 10.0;
 /// Float weights take the CPU about this many times as long to multiply as coded ones.
 const FLOAT_SLOWDOWN: f64 = 4.0;
+/// The same for neurons under a KL budget, where each row chooses its own columns.
+const SKIPPING_SLOWDOWN: f64 = 2.3;
 /// What the CPU's figures for experts are multiplied by. If it is slower than they say the link waits for it, which
 /// costs more than giving it too little.
 const CPU_CAUTION: f64 = 1.1;
@@ -125,7 +127,9 @@ impl Plan {
         };
         let floats =
             (FLOAT_SLOWDOWN - 1.0) * units.float_products + FLOAT_SLOWDOWN * units.attention_products(position);
-        let on_cpu = rows as f64 * (units.products + floats) / self.cpu_products_per_second();
+        let skipping = self.sparsity_at(&units, Site::Cpu).map_or(0.0, |_| count(&placement.at(Site::Cpu)) as f64);
+        let products = units.products * (1.0 + (SKIPPING_SLOWDOWN - 1.0) * skipping / units.total as f64);
+        let on_cpu = rows as f64 * (products + floats) / self.cpu_products_per_second();
         placement.gpus.iter().map(on_gpu).reduce(f64::max).unwrap_or(on_cpu)
     }
 }

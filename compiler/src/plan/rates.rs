@@ -14,6 +14,8 @@ const LAUNCH_SECONDS: f64 = 6e-6;
 const SCAN_RATE: f64 = 21e9;
 /// A stage's kernels move about this many rows of f32 for each of its own.
 const ROWS_MOVED: f64 = 12.0;
+/// What a processor does under Vulkan, of what it does with the same kernels under CUDA.
+const VULKAN_SHARE: f64 = 0.85;
 
 /// Multiplications a second.
 struct Rates {
@@ -25,7 +27,8 @@ struct Rates {
 impl Card {
     /// Its processors. Those of Turing issue half as many instructions a cycle as those before it and after.
     fn pace(&self) -> f64 {
-        self.processors as f64 * if (70..80).contains(&self.capability) { 0.5 } else { 1.0 }
+        let share = if self.dialect.is_some() { VULKAN_SHARE } else { 1.0 };
+        share * self.processors as f64 * if (70..80).contains(&self.capability) { 0.5 } else { 1.0 }
     }
 
     fn rates(&self, units: &Units) -> Rates {

@@ -91,7 +91,7 @@ pub(crate) fn fit(
         tracing::warn!("this model is too narrow for skipping to make it faster; compare `bench` without --max-kl");
     }
     let own = divide(&windows(source.profile.as_ref().map_or(&[], |profile| profile.passages()), source));
-    let (kinds, unlike): (Vec<_>, Vec<_>) = unlike::passages(source).into_iter().unzip();
+    let (kinds, unlike): (Vec<_>, Vec<_>) = unlike::passages(source)?.into_iter().unzip();
     let texts = own.into_iter().chain(unlike.into_iter().map(|passage| windows(&[passage], source)));
     tracing::info!("running the model on the CPU, to fit --max-kl");
     let (mut trial, texts) = Trial::start(source, staged, plan, scratch, texts)?;

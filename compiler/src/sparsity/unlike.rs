@@ -1,8 +1,8 @@
 //! Kinds of text that a budget must also hold on, whatever the profile's was.
 
-use text::{Encoding, Tokenizer};
+use text::Encoding;
 
-use crate::{Source, read_vocabulary};
+use crate::{CompileError, Source};
 
 /// A model knows a licence by heart, and such text is the first to suffer.
 const TEXTS: [(&str, &str); 3] = [
@@ -12,9 +12,8 @@ const TEXTS: [(&str, &str); 3] = [
 ];
 const TOKENS: usize = 510;
 
-/// The start of each, by name. A model without a tokenizer reads no text, and has none.
-pub(super) fn passages(source: &Source) -> Vec<(&'static str, Vec<u32>)> {
-    let tokenizer = read_vocabulary(&source.model.metadata).ok().and_then(|all| Tokenizer::new(all).ok());
-    let start = |tokenizer: &Tokenizer, text| tokenizer.encode(text, Encoding::FULL).into_iter().take(TOKENS).collect();
-    tokenizer.iter().flat_map(|tokenizer| TEXTS.map(|(name, text)| (name, start(tokenizer, text)))).collect()
+/// The start of each, by name.
+pub(super) fn passages(source: &Source) -> Result<[(&'static str, Vec<u32>); 3], CompileError> {
+    let tokenizer = source.tokenizer()?;
+    Ok(TEXTS.map(|(name, text)| (name, tokenizer.encode(text, Encoding::FULL).into_iter().take(TOKENS).collect())))
 }

@@ -3,9 +3,6 @@
 //! A *view* shows a parameter as an array of units of 4, 8 or 16 bytes. A parameter that is only read has a view for
 //! each size of load, so a 16-byte load stays one. Drivers take different variables not to overlap, so memory that is
 //! written has one view, whose unit is its narrowest store. Stores of less than a word are atomic updates of a word.
-//!
-//! Drivers do not join narrow loads of shared memory, so that has units of 16 bytes if any load is as wide. A narrower
-//! store then writes components, which in SPIR-V leaves the others alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,7 +14,7 @@ pub(super) struct Views<'a> {
     window_bytes: u64,
     /// For each parameter.
     windows: Vec<usize>,
-    /// The narrowest store to each memory that has any, in bytes, or the unit of shared memory.
+    /// The narrowest store to each memory that has any, in bytes.
     narrowest: BTreeMap<Place, u32>,
     used: BTreeSet<View>,
 }
@@ -52,14 +49,6 @@ fn find_stores(statements: &[Statement], narrowest: &mut BTreeMap<Place, u32>) {
     }
 }
 
-fn has_wide_shared_load(statements: &[Statement]) -> bool {
-    statements.iter().any(|statement| match statement {
-        Statement::Load { results, address, .. } => place_of(address).is_none() && results.len() == 4,
-        Statement::If { body, .. } | Statement::For { body, .. } => has_wide_shared_load(body),
-        _ => false,
-    })
-}
-
 impl View {
     fn words(self) -> usize {
         self.unit as usize / 4
@@ -71,11 +60,6 @@ impl View {
 
     fn name(self, window: usize) -> String {
         self.place.map_or("tile".into(), |index| format!("p{index}_by{}_window{window}", self.unit))
-    }
-
-    /// Where in its unit the word at `position` of a narrower access is.
-    fn component(self, address: &Address, position: usize) -> String {
-        format!("[((({} + {}u) >> 2u) & {}u) + {position}u]", address.offset, address.displacement, self.words() - 1)
     }
 
     /// The index of the `next`th unit of an access of `bytes`.
@@ -100,8 +84,7 @@ impl<'a> Views<'a> {
         let mut narrowest = BTreeMap::new();
         find_stores(&kernel.body, &mut narrowest);
         if kernel.shared_bytes > 0 {
-            let unit = narrowest.entry(None).or_insert(4);
-            *unit = if *unit >= 4 && has_wide_shared_load(&kernel.body) { 16 } else { *unit };
+            narrowest.entry(None).or_insert(4);
         }
         Self { kernel, window_bytes: dialect.binding_bytes, windows, narrowest, used: BTreeSet::new() }
     }
@@ -168,7 +151,7 @@ impl<'a> Views<'a> {
         let mut text = String::new();
         for (position, result) in results.iter().enumerate() {
             let word = if bytes.max(4) < view.unit {
-                let part = view.component(address, position);
+                let part = format!("[(({at} >> 2u) & {}u) + {position}u]", view.words() - 1);
                 text += &self.read(view, &view.index(address, bytes, 0), &part, &format!("{result}_word"));
                 format!("{result}_word")
             } else {
@@ -203,13 +186,6 @@ impl<'a> Views<'a> {
             Type::Float => format!("bitcast<u32>({value})"),
             _ => value.to_string(),
         };
-        if bytes < view.unit {
-            let store = |(position, value): (usize, &Value)| {
-                let (index, part) = (view.index(address, bytes, 0), view.component(address, position));
-                self.on_unit(view, &index, |unit| format!("{unit}{part} = {}; ", bits(value)))
-            };
-            return values.iter().enumerate().map(store).collect();
-        }
         let store = |(next, words): (usize, &[Value])| {
             let words = words.iter().map(bits).collect::<Vec<_>>().join(", ");
             self.on_unit(view, &view.index(address, bytes, next), |unit| match view {

@@ -53,8 +53,9 @@ impl Batch {
     /// What a member could have checked. There are guesses already if they are repeats.
     fn offer(&self, share: &Share, shares: &[Share]) -> (Vec<Guess>, Offer) {
         let sequence = &self.running[share.index];
-        // Timing decides the rows of a step, so where they change the rounding, a seed would no longer fix the reply.
-        let may_guess = share.is_through && share.count == 1 && (self.stepper.rounds_alike() || !sequence.is_seeded);
+        // Where timing decides the rows of a step and they change the rounding, a seed would no longer fix the reply.
+        let is_repeatable = self.stepper.rounds_alike() || self.guessing.depth.is_some();
+        let may_guess = share.is_through && share.count == 1 && (is_repeatable || !sequence.is_seeded);
         let room = if may_guess { self.limits.decode_rows - shares.len() } else { 0 };
         let most = room.min(sequence.room_for_guesses(self.limits.context));
         let mut repeats =

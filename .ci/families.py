@@ -189,14 +189,18 @@ def make_assistant(folder: Path, model: Any, settings: dict[str, Any]) -> None:
         if index < given:
             ran = model(tokens[:, :index], output_hidden_states=True, return_shared_kv_states=True)
             state, position, shared = ran.hidden_states[-1][:, -1:], index, dict(ran.shared_kv_states)
-            shared["sliding_attention"] = [kept[:, :, -settings["sliding_window"] :] for kept in shared["sliding_attention"]]
+            shared["sliding_attention"] = [
+                kept[:, :, -settings["sliding_window"] :] for kept in shared["sliding_attention"]
+            ]
         pair = torch.cat([model.get_input_embeddings()(tokens[:, index : index + 1]), state], dim=-1)
         guess = assistant(inputs_embeds=pair, position_ids=torch.tensor([[position]]), shared_kv_states=shared)
         state = guess.last_hidden_state
         rows.append(guess.logits[0, 0].tolist())
     assistant.save_pretrained(folder)
     save_tokenizer(folder)
-    folder.with_suffix(".logits.json").write_text(json.dumps({"tokens": tokens[0].tolist(), "logits": dict(enumerate(rows))}))
+    folder.with_suffix(".logits.json").write_text(
+        json.dumps({"tokens": tokens[0].tolist(), "logits": dict(enumerate(rows))})
+    )
     convert(folder, type(assistant).__name__)
 
 
@@ -206,9 +210,13 @@ def make_block(folder: Path) -> None:
     model = make(folder, "qwen3_5_text", settings | dict(linear_num_key_heads=2, linear_num_value_heads=2))
     weights, width = safetensors.load_file(folder / "model.safetensors"), SHAPE["hidden_size"]
     block = {f"mtp.layers.0.{name.split('.2.')[1]}": -tensor for name, tensor in weights.items() if ".2." in name}
-    block |= {f"mtp.{name}.weight": torch.rand(width) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    block |= {
+        f"mtp.{name}.weight": torch.rand(width) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    }
     block["mtp.fc.weight"] = 0.1 * torch.randn(width, 2 * width)
-    safetensors.save_file({name: tensor.clone() for name, tensor in (weights | block).items()}, folder / "model.safetensors")
+    safetensors.save_file(
+        {name: tensor.clone() for name, tensor in (weights | block).items()}, folder / "model.safetensors"
+    )
     apart = folder.parent / "apart"
     apart.mkdir()
     folder.with_suffix(".gguf").rename(apart / "qwen35.gguf")

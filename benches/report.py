@@ -40,7 +40,9 @@ def cells(row: Json, name: str) -> list[str]:
 def of_round(figures: Json, plain_tps: float) -> str:
     cost, goal = figures["cost"], figures["goal"]
     tokens = sum(ACCEPTANCE**right for right in range(figures["guesses"] + 1))
-    projected = f"with {ACCEPTANCE:.0%} of guesses right, that projects to {speed(plain_tps * tokens / cost)} tokens a second"
+    projected = (
+        f"with {ACCEPTANCE:.0%} of guesses right, that projects to {speed(plain_tps * tokens / cost)} tokens a second"
+    )
     return f"a round costs {cost:.2f} plain steps ({'met' if cost <= goal else 'short'}: at most {goal}); {projected}"
 
 

@@ -36,7 +36,7 @@ impl Source {
             None
         });
         let mut source = Self { quant: quant_name::of(&model), model, profile, vocabulary };
-        let own = Drafter::of(&source.model, path, quant).map_err(CompileError::from);
+        let own = Drafter::of(&source.model.metadata, path, quant).map_err(CompileError::from);
         if let Err(error) = own.and_then(|own| own.map_or(Ok(()), |own| source.set_drafter(&own))) {
             tracing::warn!("the drafter that comes with the model is not used: {error}");
         }

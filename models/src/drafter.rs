@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::checkpoint::{Checkpoint, Reading};
 use crate::family::Drafting;
 use crate::files::{name_of, printable, read};
-use crate::{Metadata, Model, Quant, Result, families};
+use crate::{Metadata, Quant, Result, families};
 
 /// A block, an assistant or a small model, before it is joined to a model.
 pub struct Drafter {
@@ -23,15 +23,15 @@ impl Drafter {
     }
 
     /// The block in the files of the model that was opened from `path`, or else an `mtp-*.gguf` of its name nearby.
-    pub fn of(model: &Model, path: &Path, quant: Quant) -> Result<Option<Self>> {
-        let (family, _) = families::of_metadata(&model.metadata)?;
+    pub fn of(metadata: &Metadata, path: &Path, quant: Quant) -> Result<Option<Self>> {
+        let (family, _) = families::of_metadata(metadata)?;
         if let Drafting::Block(_) = family.drafting {
             let checkpoint = read(path, quant, Reading::Block)?;
             if !checkpoint.tensors.is_empty() {
                 return Ok(Some(Self { name: "the model's own block".into(), checkpoint }));
             }
         }
-        let beside = (path.is_file() && Self::may_serve(&model.graph.architecture)).then(|| beside(path));
+        let beside = (path.is_file() && !matches!(family.drafting, Drafting::Nothing)).then(|| beside(path));
         beside.flatten().map(|path| Self::open(&path, quant)).transpose()
     }
 

@@ -10,7 +10,6 @@ mod capacity;
 mod check;
 mod dialect;
 mod draft;
-mod drafting;
 mod header;
 mod manifest;
 pub mod profile;
@@ -27,8 +26,8 @@ pub use capacity::Capacity;
 pub use check::{CheckError, check};
 pub use dialect::{Dialect, Dot};
 pub use draft::{Draft, DraftError};
-pub use drafting::{Drafting, Exchange, Round};
 pub use manifest::{DrafterSummary, GpuSummary, LayerSummary, Manifest, Section, Speeds, Stated, Summary};
+pub use program::drafting::{Drafting, Exchange, Round};
 pub use program::{
     Action, Buffer, BufferId, Contents, Flag, GpuCode, GpuKernel, Home, Lane, Logits, Probe, Program, Queue, Schedule,
     Slice, Step, chunk_rows,

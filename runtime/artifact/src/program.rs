@@ -2,11 +2,14 @@
 //!
 //! These types are stored with bincode, which is positional. Any change to them raises [`crate::CODE_VERSION`].
 
+pub(crate) mod drafting;
+
 use kernels_ir::Kernel;
 use kernels_ir::table;
 use serde::{Deserialize, Serialize};
 
-use crate::{Capacity, Dialect, Drafting, Round};
+use self::drafting::{Drafting, Round};
+use crate::{Capacity, Dialect};
 
 const MAX_PROGRAM_BYTES: usize = 1 << 29;
 /// CUDA hands out device memory in pieces of this size.

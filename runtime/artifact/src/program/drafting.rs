@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Schedule, Slice, Step};
+use super::{Schedule, Slice, Step};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Drafting {

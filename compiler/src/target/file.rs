@@ -291,7 +291,7 @@ mod tests {
             ("12.0", "nan", "positive number"),
             ("1050ti", " ", "needs a name"),
             ("1050ti", "voodoo", "needs architecture"),
-            ("[host]", "Version = 2\n[new]", "upgrade"),
+            ("[host]", "Version = 3\n[new]", "upgrade"),
             (PLAIN, "", "no [host]"),
         ] {
             let message = parse(&PLAIN.replace(from, to)).unwrap_err();

@@ -25,7 +25,7 @@ const WINDOW: usize = 256;
 /// The share of the budget to aim at.
 const AIM: f64 = 0.97;
 /// The share that each other kind of text may take. It has few tokens, and stands for all of its kind.
-const UNLIKE_SHARE: f64 = 0.9;
+const UNLIKE_SHARE: f64 = 0.8;
 /// Below this width a column is so short that the CPU fetches its skipped neighbours too.
 const NARROW: usize = 2048;
 const MOST_TRIALS: usize = 6;

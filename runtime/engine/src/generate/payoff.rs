@@ -25,10 +25,12 @@ const FORGETTING: f32 = 1.0 / 2048.0;
 const FIRST_GUESS_COST: f32 = 0.1;
 /// The share of its guesses that is taken to be right, before any was checked.
 const FIRST_ACCEPTANCE: f32 = 0.7;
-/// The weight of a guess's outcome.
+/// The weight of a guess's outcome, once there have been many. Until then all weigh alike.
 const JUDGING: f32 = 1.0 / 32.0;
+/// The first share counts as so many outcomes.
+const FIRST_OUTCOMES: f32 = 4.0;
 /// With each plain step that share moves this far back to its first value, so that a drafter which failed is tried again.
-const FORGIVING: f32 = 1.0 / 512.0;
+const FORGIVING: f32 = 1.0 / 1024.0;
 /// Guesses are told apart by how sure their drafter was, in so many classes.
 const CLASSES: usize = 5;
 
@@ -50,7 +52,9 @@ pub(super) struct Payoff {
     guess_cost: f32,
     /// The share of those that is right, where all before them are.
     acceptance: f32,
-    /// The same for each class.
+    /// How many outcomes that rests on.
+    outcomes: f32,
+    /// The share for each class.
     by_chance: [f32; CLASSES],
 }
 
@@ -62,6 +66,7 @@ impl Default for Payoff {
             costs: HashMap::new(),
             guess_cost: FIRST_GUESS_COST,
             acceptance: FIRST_ACCEPTANCE,
+            outcomes: FIRST_OUTCOMES,
             by_chance: std::array::from_fn(|class| (class + 2) as f32 / (CLASSES + 1) as f32),
         }
     }
@@ -131,9 +136,10 @@ impl Payoff {
     /// So many of the drafter's guesses were right.
     pub fn judge(&mut self, draft: &[Guess], right: usize) {
         for (index, guess) in draft.iter().enumerate().take(right + 1) {
-            for share in [&mut self.acceptance, &mut self.by_chance[class(guess)]] {
-                *share += JUDGING * (f32::from(index < right) - *share);
-            }
+            let (outcome, by_chance) = (f32::from(index < right), &mut self.by_chance[class(guess)]);
+            self.outcomes += 1.0;
+            self.acceptance += self.outcomes.recip().max(JUDGING) * (outcome - self.acceptance);
+            *by_chance += JUDGING * (outcome - *by_chance);
         }
     }
 
@@ -211,6 +217,14 @@ mod tests {
             let gain = gain(odds, row_cost, Some(guess_cost));
             assert!(gain > 0.97, "{gain} at odds {odds} and costs {row_cost} and {guess_cost}");
         }
+    }
+
+    #[test]
+    fn a_drafter_that_is_never_right_is_dropped_within_twenty_rounds() {
+        let mut payoff = Payoff::default();
+        payoff.learn(1, 1, Duration::from_secs(1));
+        (0..20).for_each(|_| payoff.judge(&[Guess { token: 0, chance: 0.5, among: vec![] }], 0));
+        assert_eq!(payoff.choose(&[Offer { odds: payoff.drafter_odds(7), is_drafted: true }], 8, None), [0]);
     }
 
     #[test]

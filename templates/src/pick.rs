@@ -8,6 +8,7 @@ use kernels_ir::picks::{AMONG, CANDIDATES, CHANCE, ORDER_WORDS, PICK_WORDS, TOKE
 use kernels_ir::{Builder, Float, Int, Pointer};
 
 use crate::ops::Pick;
+use crate::step::StepTable;
 
 /// Logits that a thread loads before it compares any.
 const UNROLLED: usize = 8;
@@ -24,6 +25,8 @@ impl Pick {
         let (out, [coldness, top_k, top_p, min_p]) = (row_of("picks", PICK_WORDS), order.floats());
         let [ids, tops, weights, kept] = [(); 4].map(|()| k.shared(4 * CANDIDATES));
         let threads = k.shape().threads as usize;
+        // There is a row, so this is all of them. With a constant, compilers keep every weight in a register, and spill.
+        let end = (StepTable::new(k).count(self.rows) + (CANDIDATES - 1)).min(CANDIDATES);
         let each = |body: &dyn Fn(Int<'k>)| {
             k.repeat(thread, CANDIDATES, threads, body);
             if threads > 1 {
@@ -35,23 +38,23 @@ impl Pick {
             ids.at(own).set_ints([id]);
             tops.at(own).set_float(top);
         });
-        let peak = fold(k, tops, LOWEST, |peak, top| peak.max(top));
+        let peak = fold(k, end, tops, LOWEST, |peak, top| peak.max(top));
         each(&|own| weights.at(own).set_float(((tops.at(own).float() - peak) * coldness).max(-80.0).exp()));
-        let total = fold(k, weights, 0.0, |total, weight| total + weight);
+        let total = fold(k, end, weights, 0.0, |total, weight| total + weight);
         each(&|own| {
             let (weight, left) = (weights.at(own).float(), k.variable(0.0));
             k.when(weight.below(min_p.max(LEAST_WEIGHT)).select_int(0, 1).equals(1), || {
-                let rank = fold(k, weights, 0.0, |rank, other| rank + weight.below(other).select(1.0, 0.0));
-                let above = fold(k, weights, 0.0, |above, other| above + weight.below(other).select(other, 0.0));
+                let rank = fold(k, end, weights, 0.0, |rank, other| rank + weight.below(other).select(1.0, 0.0));
+                let above = fold(k, end, weights, 0.0, |above, other| above + weight.below(other).select(other, 0.0));
                 left.set(rank.below(top_k).and(above.below(top_p * total)).select(weight, 0.0));
             });
             kept.at(own).set_float(left.get());
             out.at(own * 2 + AMONG).set_ints([ids.at(own).int(), left.get().to_bits()]);
         });
         k.when(thread.equals(0), || {
-            let drawn = order.at(4).float() * fold(k, kept, 0.0, |total, weight| total + weight);
+            let drawn = order.at(4).float() * fold(k, end, kept, 0.0, |total, weight| total + weight);
             let (passed, chosen) = (k.variable(0.0), k.variable(0.0));
-            k.repeat(0, CANDIDATES, 1, |index| {
+            k.repeat(0, end, 1, |index| {
                 let weight = kept.at(index).float();
                 let is_reached = drawn.below(passed.get()).select_int(0, 1).equals(1).and(k.float(0.0).below(weight));
                 chosen.set(is_reached.select(index.to_float(), chosen.get()));
@@ -83,11 +86,12 @@ impl Pick {
 /// Goes through a float for each candidate.
 fn fold<'k>(
     k: &'k Builder,
+    end: Int<'k>,
     all: Pointer<'k>,
     start: f32,
     join: impl Fn(Float<'k>, Float<'k>) -> Float<'k>,
 ) -> Float<'k> {
     let result = k.variable(start);
-    k.repeat(0, CANDIDATES, 4, |first| result.set(all.at(first).floats::<4>().into_iter().fold(result.get(), &join)));
+    k.repeat(0, end, 4, |first| result.set(all.at(first).floats::<4>().into_iter().fold(result.get(), &join)));
     result.get()
 }

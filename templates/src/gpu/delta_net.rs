@@ -64,7 +64,10 @@ struct Channel<'k> {
 }
 
 pub(super) fn delta_net(gpu: &Gpu, op: &ops::DeltaNet) -> Kernel {
-    let (lanes, channels) = (1 << (MOST_THREADS / op.value_width).min(8).ilog2(), 2 * op.key_width + op.value_width);
+    // For a small head, `ptxas` would spill registers to fit two of the largest workgroups on a processor.
+    let most = if op.key_width * op.value_width <= 64 * 64 { MOST_THREADS / 2 } else { MOST_THREADS };
+    let (lanes, channels) =
+        (1 << (most.max(op.value_width) / op.value_width).min(8).ilog2(), 2 * op.key_width + op.value_width);
     let (threads, batch) =
         (op.value_width * lanes, op.rows.capacity.min(MOST_BATCH_FLOATS / (channels + op.value_width)).min(16));
     // Each of the three arrays below is rounded up to 64 bytes.

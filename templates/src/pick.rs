@@ -8,7 +8,6 @@ use kernels_ir::picks::{AMONG, CANDIDATES, CHANCE, ORDER_WORDS, PICK_WORDS, TOKE
 use kernels_ir::{Builder, Float, Int, Pointer};
 
 use crate::ops::Pick;
-use crate::step::StepTable;
 
 /// Logits that a thread loads before it compares any.
 const UNROLLED: usize = 8;
@@ -25,8 +24,9 @@ impl Pick {
         let (out, [coldness, top_k, top_p, min_p]) = (row_of("picks", PICK_WORDS), order.floats());
         let [ids, tops, weights, kept] = [(); 4].map(|()| k.shared(4 * CANDIDATES));
         let threads = k.shape().threads as usize;
-        // There is a row, so this is all of them. With a constant, compilers keep every weight in a register, and spill.
-        let end = (StepTable::new(k).count(self.rows) + (CANDIDATES - 1)).min(CANDIDATES);
+        // The bits of `top_k`, which is at least 1, are a large number, so this is all of them. Given a constant, compilers
+        // keep every weight in a register, and spill.
+        let end = top_k.to_bits().min(CANDIDATES);
         let each = |body: &dyn Fn(Int<'k>)| {
             k.repeat(thread, CANDIDATES, threads, body);
             if threads > 1 {

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from tensors import BRANCH_GAIN, Role, Tensor, floats, matrix, norm
 
-Value = bool | int | float | str | list[int] | list[bool]
+# A tuple has numbers of 64 bits.
+Value = bool | int | float | str | list[int] | list[bool] | tuple[int, ...]
 # Without the architecture's prefix. A number's Python type decides its type in the file.
 Keys = dict[str, Value]
 Tensors = Iterator[Tensor]
@@ -261,9 +262,11 @@ class Qwen35(Qwen3Next):
     def tensors(self) -> Tensors:
         yield from super().tensors()
         if self.drafts:
-            norms = [norm(f"nextn.{name}", self.width) for name in ("enorm", "hnorm", "shared_head_norm")]
-            block = [matrix("nextn.eh_proj", self.width, 2 * self.width), *norms, *self.layer(self.layers)]
+            block = [matrix("nextn.eh_proj", self.width, 2 * self.width), *self.draft_vectors(), *self.layer(self.layers)]
             yield from (replace(tensor, name=f"blk.{self.layers}.{tensor.name}") for tensor in block)
+
+    def draft_vectors(self) -> Tensors:
+        return (norm(f"nextn.{name}", self.width) for name in ("enorm", "hnorm", "shared_head_norm"))
 
     def delta_rates(self) -> Tensors:
         yield matrix("ssm_beta", self.delta_value_heads, self.width)

@@ -188,6 +188,7 @@ impl Bench {
             ramp: None,
             window: None,
             ring_pages: None,
+            chosen: None,
             sinks: false,
             value_norm: None,
             gated: false,
@@ -244,6 +245,7 @@ impl Bench {
 
     fn delta_net(&self, rows: usize) -> Result<f64> {
         let op = DeltaNet {
+            has_sigmoid_gate: false,
             rows: Rows { capacity: rows, wanted: false },
             one_sequence: rows > 1,
             key_heads: 16,
@@ -285,6 +287,7 @@ impl Bench {
                 (_, Extent::Table) => repeated(&step, step.len()),
                 (_, Extent::Bytes(len)) if param.name == "decay" => repeated(&[0xbc; 64], len as usize),
                 (_, Extent::Bytes(len)) => repeated(pattern, len as usize),
+                (_, Extent::Items { .. }) => unreachable!("only lowering scatters weights"),
                 (_, Extent::PerSlot(len)) => repeated(&[0x3c; 64], len as usize * SLOTS),
                 (_, Extent::PerPage(len)) => repeated(&[0x3c; 64], len as usize * pages),
             });

@@ -15,6 +15,7 @@ from architectures import (
     Qwen3Next,
     Qwen35,
 )
+from qwen4 import Qwen4
 
 # The published figures were measured with an embedding table in Q8_0, so their shapes keep it.
 # fmt: off
@@ -44,6 +45,11 @@ SHAPES: dict[str, Decoder] = {
     "qwen3.8-27b": Qwen35(
         architecture="qwen35", layers=64, width=5120, heads=24, kv_heads=4, head_width=256, ffn_width=17408,
         vocabulary=248320, context=262144, rotary_base=1e7, delta_value_heads=48, embedding_type="Q8_0",
+    ),
+    "qwen3.8-flash-next": Qwen4(
+        architecture="qwen4exp", layers=48, width=2560, heads=24, kv_heads=2, head_width=256, ffn_width=0,
+        vocabulary=248320, context=262144, rotary_base=1e7, delta_value_heads=48, all_layers=48, gram_rows=20_000_000,
+        experts=Experts(used=10, count=512, width=640),
     ),
     "qwen3-next-80b-a3b": Qwen3Next(
         architecture="qwen3next", layers=48, width=2048, heads=16, kv_heads=2, head_width=256, ffn_width=5120,

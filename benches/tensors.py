@@ -11,6 +11,7 @@ BRANCH_GAIN = 0.15
 class Role(Enum):
     MATRIX = auto()
     EMBEDDING = auto()
+    GRAMS = auto()
     # These two stay F32 in every quant.
     ROUTER = auto()
     FLOATS = auto()

@@ -33,6 +33,8 @@ def mix(model: Decoder, layer_type: Type | None = None) -> dict[Tensor, Type]:
     def wanted(tensor: Tensor) -> Type:
         if tensor.role in (Role.FLOATS, Role.ROUTER):
             return Type.F32
+        if tensor.role is Role.GRAMS:
+            return Type.IQ4_NL
         if tensor.name == "per_layer_model_proj.weight":
             return Type.BF16
         if tensor.role is Role.EMBEDDING and model.embedding_type:

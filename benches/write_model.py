@@ -41,6 +41,8 @@ class Options:
 def add_key(writer: gguf.GGUFWriter, key: str, value: Value) -> None:
     if isinstance(value, list):
         writer.add_array(key, value)
+    elif isinstance(value, tuple):
+        writer.add_key_value(key, list(value), GGUFValueType.ARRAY, GGUFValueType.UINT64)
     else:
         writer.add_key_value(key, value, SCALARS[type(value)])
 
@@ -138,7 +140,7 @@ def arguments() -> argparse.Namespace:
     add("--type", choices=CODED, metavar="TYPE", help=f"for all the layers' matrices: {', '.join(CODED)}")
     add("--skew", type=float, default=Options.skew, help="how much routers favour some experts (default: %(default)s)")
     add("--seed", type=int, default=Options.seed, metavar="N", help="(default: %(default)s)")
-    add("--mtp", action="store_true", help="add Qwen3.5's block that drafts")
+    add("--mtp", action="store_true", help="add Qwen's block that drafts")
     args = parser.parse_args()
     if args.mtp and not isinstance(SHAPES[args.shape], Qwen35):
         parser.error(f"{args.shape} has no block that drafts; leave out --mtp")

@@ -62,6 +62,8 @@ fn random_target(random: &mut StdRng) -> Target {
         bus_gbps: random.random_range(20.0..100.0),
         multiply_gops: None,
         memory_bytes: None,
+        pinned_bytes: None,
+        disk_gbps: None,
     };
     Target { name: "random".into(), cards, host }
 }
@@ -177,6 +179,8 @@ fn accesses(program: &Program, step: &Step) -> Vec<(Slice, bool)> {
         }
         Action::Copy { from, to, .. } => vec![(from, false), (to, true)],
         Action::Gather { list, from, to, evicts, .. } => vec![(list, evicts), (from, false), (to, !evicts)],
+        Action::Want(want) => vec![(want.list, false)],
+        Action::LookUp(ref op) => op.accesses().collect(),
         Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => vec![],
     }
 }

@@ -38,7 +38,7 @@ pub(crate) fn choose(
     let mut grow = |sizes: &[usize], with: fn(Keeping, usize) -> Keeping| {
         let last = steps[steps.len() - 1].0;
         let larger = sizes[1..].iter().map(|&size| rank(with(last, size)));
-        steps.extend(larger.take_while(|(_, ranked)| ranked[0].decode_seconds < slowest && ranked[0].has_host_room));
+        steps.extend(larger.take_while(|(_, ranked)| ranked[0].decode_seconds < slowest && !ranked[0].is_cramped()));
     };
     grow(&contexts, |keeping, context| Keeping { context, ..keeping });
     grow(&parallels, |keeping, parallel| Keeping { parallel, ..keeping });
@@ -51,11 +51,13 @@ pub(crate) fn choose(
             .min_by_key(|placer| (placer.cards.len(), Reverse(placer.cards.first().map(|card| card.budget_bytes))));
         does_not_fit(staged, simplest.expect("there is always an arrangement"))
     })?;
-    if let Some(memory) = target.host.memory_bytes.filter(|&memory| plan.host_weights_and_cache() > memory as f64) {
-        let (needed, memory) = (ByteSize(plan.host_weights_and_cache() as u64), ByteSize(memory));
-        tracing::warn!(
-            "the plan takes {needed} of the host's {memory}, so it will wait for the disk; use a smaller quant or --ctx"
-        );
+    let (plan, needed) = plan.with_tiers_of(&lowered.program);
+    if let Some(needed) = needed.map(ByteSize) {
+        let lack = format!("even with its weights on disk, this model needs {needed} of RAM");
+        if options.ram.is_some() {
+            return Err(CompileError::Option(format!("{lack}; raise --ram, or lower --ctx")));
+        }
+        tracing::warn!("{lack}, which the target cannot spare; use a smaller quant or --ctx");
     }
     options.predictor.check(profile, &plan)?;
     Ok((plan, lowered))

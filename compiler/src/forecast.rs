@@ -5,7 +5,7 @@ use models::graph::Graph;
 use crate::pack::count;
 use crate::plan::{self, Placement, Site};
 use crate::stages::Staged;
-use crate::{CompileError, Options, PREFILL_ROWS, Predictor, Target, driver};
+use crate::{CompileError, Options, PREFILL_ROWS, Predictor, Target, driver, summary};
 
 /// Every figure is of a plan, and none is measured.
 #[derive(Clone, Copy, Debug)]
@@ -14,7 +14,10 @@ pub struct Forecast {
     pub context: usize,
     /// On all the cards together.
     pub gpu_bytes: u64,
+    /// What stays in RAM.
     pub host_bytes: u64,
+    /// What decoding a token reads from disk, apart from rows of tables.
+    pub disk_bytes_per_token: u64,
     /// The share of the layers' weights that is resident on the GPUs.
     pub gpu_share: f64,
     /// Whether all the layers and the output are.
@@ -44,7 +47,8 @@ impl Target {
         Ok(Forecast {
             context,
             gpu_bytes: (0..plan.cards.len()).map(|gpu| program.gpu_bytes(gpu, plan.capacity)).sum(),
-            host_bytes: program.host_bytes(plan.capacity),
+            host_bytes: summary::in_ram_and_on_disk(&plan, program)[0],
+            disk_bytes_per_token: plan.disk_bytes_per_token() as u64,
             gpu_share: resident_bytes / f64::max(all_bytes, 1.0),
             is_all_on_gpus: parts.all(|part| is_resident(&part) || part.units.is_empty()),
             decode_tps: 1.0 / plan.decode_seconds(),

@@ -27,7 +27,7 @@ mod target;
 
 use std::path::{Path, PathBuf};
 
-use artifact::{Artifact, Destination, Program, Readers, Summary, Writer};
+use artifact::{Artifact, Destination, Program, Readers, Summary, Summing, Writer};
 pub use emit::find_llvm;
 pub use error::CompileError;
 pub use forecast::Forecast;
@@ -56,6 +56,8 @@ pub struct Options {
     pub max_kl: Option<f64>,
     /// Whether cold weights may cross the link during decoding.
     pub stream: bool,
+    /// The most RAM for the process that runs the artifact, in bytes. By default, most of the target's memory.
+    pub ram: Option<u64>,
     pub predictor: Predictor,
     /// By default, whichever is predicted to be faster.
     pub split: Option<Split>,
@@ -79,6 +81,7 @@ impl Default for Options {
             hot_fraction: None,
             max_kl: None,
             stream: true,
+            ram: None,
             predictor: Predictor::Auto,
             split: None,
             parallel: None,
@@ -146,7 +149,8 @@ impl<'a> Compilation<'a> {
 
     /// Equal for two plans of one [`Source`] that would run alike, however they were asked for.
     pub fn fingerprint(&self) -> blake3::Hash {
-        let described = serde_json::to_vec(&(&self.lowered.catalog, self.options.max_kl, self.summary.context));
+        let limits = (self.options.ram, self.summary.pin_limit);
+        let described = serde_json::to_vec(&(&self.lowered.catalog, self.options.max_kl, self.summary.context, limits));
         let described = described.expect("a catalog holds only plain data");
         blake3::Hasher::new().update(&described).update(&self.lowered.program.to_bytes()).finalize()
     }
@@ -217,12 +221,16 @@ fn write_sections(
 ) -> Result<Writer, CompileError> {
     let small: Vec<_> = [(artifact::PROGRAM, program.to_bytes())].into_iter().chain(described).collect();
     let weights = catalog.sections.iter().map(|section| (section.name.as_str(), section.len_bytes));
-    let sizes: Vec<_> = small.iter().map(|(name, bytes)| (*name, bytes.len() as u64)).chain(weights).collect();
+    let (mut summing, sums_bytes) = Summing::new(weights.clone().map(|(_, len_bytes)| len_bytes));
+    let sizes = small.iter().map(|(name, bytes)| (*name, bytes.len() as u64)).chain(weights);
+    let sizes: Vec<_> = sizes.chain([(artifact::CHECKSUMS, sums_bytes)]).collect();
     let mut writer = Writer::new(destination, summary, &sizes)?;
     small.iter().try_for_each(|(_, bytes)| writer.write(bytes))?;
     pack::write(&source.model, catalog, &mut |bytes| {
         progress(bytes.len() as u64);
+        summing.add(bytes);
         Ok(writer.write(bytes)?)
     })?;
+    writer.write(&summing.finish())?;
     Ok(writer)
 }

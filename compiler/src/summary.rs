@@ -1,6 +1,6 @@
 //! Describes a plan for the manifest.
 
-use artifact::{DrafterSummary, GpuSummary, LayerSummary, Program, Speeds, Stated, Summary};
+use artifact::{DrafterSummary, GpuSummary, Home, LayerSummary, Program, Speeds, Stated, Summary};
 
 use crate::pack::{count, joined};
 use crate::plan::{ACCEPTANCE, Keeping, Kind, POSITION, Placement, Plan, Site, speed_ratio};
@@ -59,6 +59,7 @@ pub(crate) fn summarise(
         ratio / plan.decode_seconds_at(context)
     });
     let fit = plan.sparsity.as_ref().and_then(|sparsity| sparsity.fit.as_ref());
+    let [host_bytes, disk_bytes] = in_ram_and_on_disk(plan, program);
     Summary {
         model: source.model.name.clone(),
         architecture: graph.architecture.clone(),
@@ -70,7 +71,11 @@ pub(crate) fn summarise(
         yarn: graph.is_stretched(),
         state_slots: plan.capacity.slots,
         gpus: gpus.collect(),
-        host_bytes: program.host_bytes(plan.capacity),
+        host_bytes,
+        pinned_bytes: pinned_bytes(plan, program),
+        disk_bytes,
+        disk_bytes_per_token: plan.disk_bytes_per_token() as u64,
+        pin_limit: plan.host.pin_limit(),
         split: split.into(),
         hot_fraction: hot_bytes / f64::max(all_bytes, 1.0),
         profiled: source.profile.is_some(),
@@ -93,6 +98,21 @@ pub(crate) fn summarise(
         layers,
         stated: stated(options),
     }
+}
+
+pub(crate) fn in_ram_and_on_disk(plan: &Plan, program: &Program) -> [u64; 2] {
+    let in_ram = program.host_bytes(plan.capacity).saturating_sub(plan.absent_bytes() as u64);
+    [in_ram, plan.disk_bytes() as u64 + program.table_bytes()]
+}
+
+fn pinned_bytes(plan: &Plan, program: &Program) -> u64 {
+    let bytes = |weights: bool| -> u64 {
+        let ids = program.buffers_at(Home::Pinned).filter(|&id| program.is_host_weights(id) == weights);
+        ids.map(|id| program.buffer_bytes(id, plan.capacity) as u64).sum()
+    };
+    let held = if plan.absent_bytes() > 0.0 { plan.fetched_from_ram() } else { bytes(true) as f64 };
+    (bytes(false) + (held * (1.0 - plan.tiers.unpinned)) as u64)
+        .min(plan.host.pinned_bytes.unwrap_or(u64::MAX).max(bytes(false)))
 }
 
 fn drafter(name: &str, plan: &Plan) -> DrafterSummary {
@@ -133,6 +153,7 @@ fn stated(options: &Options) -> Stated {
         parallel: options.parallel,
         hot_fraction: options.hot_fraction,
         no_stream: !options.stream,
+        ram: options.ram,
         split: split.map(String::from),
         predictor: predictor.map(String::from),
     }

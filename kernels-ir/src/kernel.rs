@@ -66,6 +66,12 @@ pub enum Extent {
     PerSlot(u64),
     /// The step table.
     Table,
+    /// For a routine: so many items that count as lying one after another, and may each be anywhere. It is passed their
+    /// addresses. No access spans two.
+    Items {
+        count: u32,
+        item_bytes: u32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -5,6 +5,8 @@
 
 mod block;
 mod builder;
+pub mod choices;
+pub mod grams;
 pub mod interpreter;
 mod kernel;
 pub mod layout;

@@ -25,8 +25,8 @@ impl Checkpoint {
     }
 
     pub fn each_layer(&mut self, mut each: impl FnMut(&mut Layer) -> Result<()>) -> Result<()> {
-        let prefixes: Vec<String> =
-            self.tensors.keys().filter_map(|name| name.strip_suffix("attn_norm.weight")).map(String::from).collect();
+        let prefixes = self.tensors.keys().filter_map(|name| name.strip_suffix("attn_norm.weight"));
+        let prefixes: Vec<String> = prefixes.map(|prefix| prefix.trim_end_matches("hc_").into()).collect();
         prefixes.iter().try_for_each(|prefix| each(&mut Layer { prefix, tensors: &mut self.tensors }))
     }
 

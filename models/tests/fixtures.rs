@@ -45,11 +45,13 @@ fn reference_matches_the_fixture_logits() {
         "granite",
         "lfm2moe",
         "mistral3",
+        "qwen4exp",
+        "qwen4exp.unmerged",
     ];
     let trained = ["llama", "qwen3", "qwen3moe", "qwen35moe"].map(|name| format!("tiny-{name}"));
     for name in trained.into_iter().chain(families.map(|name| format!("families/tiny-{name}"))) {
         let model = Model::open(&fixture(&format!("{name}.gguf")), Quant::default()).unwrap();
-        let stored = std::fs::read(fixture(&format!("{name}.logits.json"))).unwrap();
+        let stored = std::fs::read(fixture(&format!("{}.logits.json", name.trim_end_matches(".unmerged")))).unwrap();
         let stored: Stored = serde_json::from_slice(&stored).unwrap();
         let ours = reference::logits(&model, &stored.tokens);
         let kls: Vec<f64> = stored.logits.iter().map(|(&position, row)| reference::kl(row, &ours[position])).collect();

@@ -67,6 +67,9 @@ struct Speeds {
     cpu_bytes_per_token: u64,
     /// The weights that crossed a link while decoding.
     link_bytes_per_token: u64,
+    /// What was read from the disk for each token of the reply, and of the prompt.
+    disk_bytes_per_token: u64,
+    prefill_disk_bytes_per_token: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     expert_hit_rate: Option<f64>,
     #[serde(flatten)]
@@ -147,7 +150,8 @@ impl Bench {
     }
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.compile.ram = args.load.ram;
     let text = args.text.as_deref().map(text_file::read).transpose()?;
     let path = up::artifact_or_compiled(
         &args.model,
@@ -180,12 +184,12 @@ pub fn run(args: Args) -> Result<()> {
     // The warm-up brings in the weights, the clocks and the caches of experts, on other tokens than those that are timed.
     let (warm_up, has_caches) = (args.prompt.min(4 * limits.decode_rows), bench.engine.expert_traffic()?.is_some());
     bench.prefill(warm_up).and_then(|_| bench.decode(warm_up, args.generate.min(if has_caches { 64 } else { 16 })))?;
-    let warm_bytes = bench.engine.prefill_link_bytes()?;
+    let (warm_bytes, warm_reads) = (bench.engine.prefill_link_bytes()?, bench.engine.disk_bytes());
     let prefill_tps = bench.prefill(args.prompt)?;
     let prefill_bytes = bench.engine.prefill_link_bytes()? - warm_bytes;
-    let before = bench.engine.expert_traffic()?.unwrap_or_default();
+    let (before, prefill_reads) = (bench.engine.expert_traffic()?.unwrap_or_default(), bench.engine.disk_bytes());
     let decode_tps = bench.decode(args.prompt, args.generate)?;
-    let after = bench.engine.expert_traffic()?.unwrap_or_default();
+    let (after, all_reads) = (bench.engine.expert_traffic()?.unwrap_or_default(), bench.engine.disk_bytes());
 
     let (summary, tokens) = (&artifact.manifest().summary, (args.generate * args.parallel) as u64);
     let guesses = args.load.draft_tokens.or(summary.drafter.as_ref().map(|drafter| drafter.tokens));
@@ -201,6 +205,8 @@ pub fn run(args: Args) -> Result<()> {
         decode_bytes_per_token: summary.decode_bytes_per_token,
         cpu_bytes_per_token: summary.cpu_bytes_per_token + (after.cpu_bytes - before.cpu_bytes) / tokens,
         link_bytes_per_token: summary.link_bytes_per_token + (after.link_bytes - before.link_bytes) / tokens,
+        disk_bytes_per_token: (all_reads - prefill_reads) / tokens,
+        prefill_disk_bytes_per_token: (prefill_reads - warm_reads) / (args.prompt * args.parallel) as u64,
         expert_hit_rate: has_caches
             .then(|| 1.0 - (after.missed - before.missed) as f64 / (after.wanted - before.wanted) as f64),
         rounds,
@@ -217,6 +223,10 @@ pub fn run(args: Args) -> Result<()> {
         predicted.decode_tps
     ))?;
     print(format_args!("weights  {all} a token, of which the CPU reads {cpu} and the link carries {link}"))?;
+    if all_reads > warm_reads {
+        let [reply, prompt] = [speeds.disk_bytes_per_token, speeds.prefill_disk_bytes_per_token].map(ByteSize);
+        print(format_args!("disk     {reply} for a token of the reply, and {prompt} for one of the prompt"))?;
+    }
     if let Some(rounds::Rounds { draft_tokens, round_cost, drafting_cost }) = speeds.rounds {
         print(format_args!(
             "round    {draft_tokens} guesses cost {round_cost:.2} plain steps, {drafting_cost:.2} of it to make them"

@@ -29,8 +29,11 @@ pub struct Args {
     /// Sequences to leave room for [default: 4, fewer where windows would slow the model, or an artifact's own]
     #[arg(long, value_name = "N", value_parser = positive)]
     parallel: Option<usize>,
+    /// The most RAM to use when it runs, such as 12GiB; weights past that stay on disk [default: most of the target's, or an artifact's own]
+    #[arg(long, value_name = "SIZE")]
+    ram: Option<ByteSize>,
     /// Compile an artifact again for this release, with the target and the options that it has
-    #[arg(long, conflicts_with_all = ["compile", "ctx", "parallel"])]
+    #[arg(long, conflicts_with_all = ["compile", "ctx", "parallel", "ram"])]
     migrate: bool,
     /// The artifact to write [default: the model's name with .pinfer, in this folder]
     #[arg(short, long, value_name = "FILE")]
@@ -59,7 +62,7 @@ pub struct Flags {
     /// Skip cold work for speed, at a mean KL of at most this on the profile's text [default: 0, or an artifact's own]
     #[arg(long, value_name = "KL", value_parser = fraction)]
     max_kl: Option<f64>,
-    /// Whether to guess experts a layer ahead: auto (where the profile shows a gain), on (its MLP), router, or off [default: auto]
+    /// Whether to guess experts a layer ahead: auto (where they come from disk, or the profile shows a gain), on (its MLP), router, or off [default: auto]
     #[arg(long, value_name = "WHEN")]
     predictor: Option<Predictor>,
     /// What guesses tokens: a small model with the same vocabulary, a drafter's file, none, or always [default: auto, the model's own where that is predicted to pay]
@@ -86,6 +89,9 @@ pub struct Flags {
     /// What runs the kernels: cuda or vulkan [default: cuda, for cards that have it]
     #[arg(long, value_name = "NAME")]
     pub backend: Option<Backend>,
+    /// Loading takes this flag too, so each command passes it on.
+    #[arg(skip)]
+    pub ram: Option<ByteSize>,
 }
 
 fn fraction(text: &str) -> Result<f64, String> {
@@ -124,7 +130,7 @@ impl Flags {
 
     /// Whether they ask for nothing but the defaults.
     pub fn are_plain(&self) -> bool {
-        self.is_auto() && *self == Self { target: self.target.clone(), ..Self::default() }
+        self.is_auto() && *self == Self { target: self.target.clone(), ram: self.ram, ..Self::default() }
     }
 
     pub fn target(&self) -> Result<Target> {
@@ -237,6 +243,7 @@ impl Flags {
             hot_fraction: self.hot_fraction,
             max_kl: self.max_kl.or(earlier.and_then(|summary| summary.max_kl)).filter(|&max_kl| max_kl > 0.0),
             stream: self.no_stream != Some(true),
+            ram: self.ram.map(|size| size.0),
             predictor: self.predictor.unwrap_or_default(),
             split: self.split.as_ref().and_then(|split| split.parse::<Split>().ok()),
             parallel,
@@ -258,6 +265,7 @@ pub fn packing(compilation: &Compilation<'_>) -> indicatif::ProgressBar {
 }
 
 pub fn run(mut args: Args) -> Result<()> {
+    args.flags.ram = args.ram;
     let named = names::find(Path::new(&args.model));
     if let Some(named) = &named {
         args.model = named.entry.path.to_string_lossy().into();

@@ -57,7 +57,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     line("cpu", format!("{} physical core(s), {}", system::physical_cores(), Isa::select()?))?;
 
-    let measurement = Machine::default().measure(&cards).map_err(|why| anyhow!("cannot measure: {why}"))?;
+    let measurement = measure(&cards).map_err(|why| anyhow!("cannot measure: {why}"))?;
     show(&measurement, &cards)?;
     for card in cards.iter().filter(|card| card.dialect.is_none()) {
         let outcome = match engine::try_hand_off(card) {
@@ -84,10 +84,16 @@ pub fn run(args: Args) -> Result<()> {
 pub fn measure_once(backend: Option<Backend>) {
     let Some(cards) = Cache::machine().cards_to_measure(backend) else { return };
     tracing::info!("measuring this machine, which takes a few seconds the first time");
-    let measured = Machine::default().measure(&cards).map_err(|why| anyhow!(why));
+    let measured = measure(&cards).map_err(|why| anyhow!(why));
     if let Err(error) = measured.and_then(|measurement| keep(&measurement.to_toml())) {
         tracing::warn!("speeds are estimated, since they could not be measured: {error:#}; try `powerinfer doctor`");
     }
+}
+
+/// The disk is that of the cache, where artifacts go.
+fn measure(cards: &[engine::Card]) -> Result<Measurement, String> {
+    let folder = Cache::find().and_then(|cache| cache.make_folder());
+    Machine::default().measure(cards, folder.ok().as_deref())
 }
 
 fn keep(text: &str) -> Result<()> {
@@ -118,6 +124,12 @@ fn show_vulkan() -> Result<()> {
 fn show(Measurement { target, .. }: &Measurement, found: &[engine::Card]) -> Result<()> {
     let multiplying = target.host.multiply_gops.map(|gops| format!(", and multiply {gops:.0} billion times a second"));
     line("", format!("measured: the cores read {:.1} GB/s{}", target.host.read_gbps, multiplying.unwrap_or_default()))?;
+    if let Some(gbps) = target.host.disk_gbps {
+        line("disk", format!("measured: the cache's folder reads {gbps:.1} GB/s"))?;
+    }
+    if let Some((memory, pinned)) = target.host.memory_bytes.zip(target.host.pinned_bytes) {
+        line("RAM", format!("{}, of which {} may be pinned", ByteSize(memory), ByteSize(pinned)))?;
+    }
     for (card, found) in target.cards.iter().zip(found) {
         let (Card { name, processors, memory_gbps, link_gbps, .. }, architecture) = (card, card.architecture());
         let (free, usable) = (ByteSize(found.free_bytes), ByteSize(card.budget_bytes));

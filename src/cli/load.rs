@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use artifact::Artifact;
+use artifact::{Artifact, ByteSize};
 use engine::{Devices, Engine, Settings};
 use kernels_ir::table::MAX_GUESSES;
 
@@ -16,6 +16,9 @@ pub struct Flags {
     /// The most tokens in one prompt and its reply, such as 64k [default: what the artifact left room for]
     #[arg(long, env = "POWERINFER_CTX", value_name = "N", value_parser = tokens)]
     pub ctx: Option<usize>,
+    /// The most RAM to use, such as 12GiB; weights past that are read from disk [default: what is free, or the artifact's own]
+    #[arg(long, env = "POWERINFER_RAM", value_name = "SIZE")]
+    pub ram: Option<ByteSize>,
     /// CPU threads [default: one for each physical core]
     #[arg(long, env = "POWERINFER_THREADS", value_name = "N", value_parser = positive)]
     threads: Option<usize>,
@@ -34,8 +37,8 @@ fn guesses(text: &str) -> Result<usize, String> {
 
 impl Flags {
     pub fn settings(&self) -> Settings {
-        let Self { ctx: context, threads, devices, draft_tokens } = self.clone();
-        Settings { threads, devices, context, draft_tokens, ..Settings::default() }
+        let Self { ctx: context, ram, threads, devices, draft_tokens } = self.clone();
+        Settings { threads, devices, context, draft_tokens, ram: ram.map(|size| size.0), ..Settings::default() }
     }
 
     /// The same under `--no-speculation`, if that is given.

@@ -55,7 +55,8 @@ fn token_count(text: &str) -> Result<usize, String> {
     positive(text).ok().filter(|&count| count >= LEAST_TOKENS).ok_or_else(|| format!("give {LEAST_TOKENS} or more"))
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.compile.ram = args.load.ram;
     // Whatever can fail quickly comes before the model runs.
     let only_merges = !args.compile.profile.is_empty() && args.text.is_empty() && args.tokens.is_none();
     stored::Profile::check_writable(&args.output, if only_merges { Readers::Anyone } else { Readers::Owner })?;

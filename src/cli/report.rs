@@ -61,13 +61,20 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
             if planned.0 > 0 { used } else { format!("{}: unused, since the plan is faster without it", gpu.name) },
         );
     }
-    add(
-        "RAM",
-        match layers_on("cpu") {
-            0 => ByteSize(summary.host_bytes).to_string(),
-            count => format!("{}, and the CPU runs {count} whole layers", ByteSize(summary.host_bytes)),
-        },
-    );
+    let pinned = Some(summary.pinned_bytes).filter(|_| summary.pin_limit.is_some());
+    let pinned = pinned.map(|bytes| format!(", of which {} is pinned", ByteSize(bytes))).unwrap_or_default();
+    let on_cpu = Some(layers_on("cpu")).filter(|&count| count > 0);
+    let on_cpu = on_cpu.map(|count| format!(", and the CPU runs {count} whole layers")).unwrap_or_default();
+    add("RAM", format!("{}{pinned}{on_cpu}", ByteSize(summary.host_bytes)));
+    match [summary.disk_bytes, summary.disk_bytes_per_token].map(ByteSize) {
+        [ByteSize(0), _] => {}
+        [all, ByteSize(0)] => {
+            add("disk", format!("{all} of tables, of which only the rows that are looked up are read"))
+        }
+        [all, each] => {
+            add("disk", format!("{all} does not fit in RAM, and a token is predicted to read {each} of that"))
+        }
+    }
     if summary.split != "none" {
         add("split", format!("the cards divide the model by {}", summary.split));
     }

@@ -52,7 +52,8 @@ pub struct Args {
     compile: compile::Flags,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.compile.ram = args.load.ram;
     let is_interactive = std::io::stdin().is_terminal();
     let mut prompt = args.prompt.or(args.text);
     if let Some(prompt) = prompt.as_mut().filter(|_| !is_interactive) {

@@ -115,6 +115,7 @@ pub fn serve(served: Vec<Served>, flags: Flags) -> Result<()> {
         chat_template: flags.chat_template.as_deref().map(text_file::read).transpose()?,
         idle_unload: flags.idle_unload.map(|seconds| Duration::from_secs(seconds as u64)),
         host_cache_bytes: flags.host_cache.map(|size| size.0),
+        ram_bytes: flags.load.ram.map(|size| size.0),
         queue: flags.queue,
         thinking: flags.reasoning.is_on(),
         thinking_budget: flags.reasoning.thinking_budget,

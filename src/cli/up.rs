@@ -52,7 +52,8 @@ pub fn expand(arguments: &[String]) -> Result<Vec<PathBuf>> {
     Ok(models)
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.compile.ram = args.serve.load.ram;
     let models = expand(&args.models)?;
     // Compiling takes minutes, so what can be refused is refused first.
     args.serve.check_count(models.len())?;

@@ -3,8 +3,9 @@
 use kernels_ir::table::PAGE_TOKENS;
 use kernels_ir::{Bool, Builder, Extent, Float, Int, Pointer};
 
+use crate::index::{BLOCK, PAGE_BLOCKS};
 use crate::ops::Attention;
-use crate::step::StepRow;
+use crate::step::{StepRow, StepTable};
 
 impl Attention {
     /// The pages, which are of this size.
@@ -21,6 +22,25 @@ impl Attention {
             Some(pages) => row.sequence * pages + position / PAGE_TOKENS % pages,
             None => row.page_of(position),
         }
+    }
+
+    /// Chosen blocks count as if they were the whole context. This is a row's position in that.
+    pub(crate) fn seen_position<'k>(&self, position: Int<'k>) -> Int<'k> {
+        self.chosen.map_or(position, |most| ((position + 1) / BLOCK).min(most) * BLOCK + (position + 1) % BLOCK - 1)
+    }
+
+    /// A row of the step, as it reads the cache.
+    pub(crate) fn reader<'k>(&self, k: &'k Builder, index: Int<'k>) -> StepRow<'k> {
+        let row = StepTable::new(k).row(index);
+        let Some(most) = self.chosen else { return row };
+        let page_list = k.buffer("chosen", 4 * self.rows.capacity * (most + 1)).at(index * (most + 1));
+        StepRow { position: self.seen_position(row.position), page_list, ..row }
+    }
+
+    /// The page and the slot of a position among a reader's chosen blocks. Past the last, they repeat its block.
+    pub(crate) fn chosen_place<'k>(&self, reader: StepRow<'k>, position: Int<'k>) -> (Int<'k>, Int<'k>) {
+        let block = reader.page_list.at(position.min(reader.position) / BLOCK).int();
+        (block / PAGE_BLOCKS, block % PAGE_BLOCKS * BLOCK + position % BLOCK)
     }
 
     /// The first position that a row at `own` sees.

@@ -10,10 +10,11 @@ use kernels_ir::{Bool, Builder, Extent, Float, Int, Pointer};
 
 use crate::ops::Convolution;
 use crate::step::{StepRow, StepTable};
+use crate::streams::sigmoid;
 
 impl Convolution {
     fn places(&self) -> usize {
-        self.taps - 1 + MAX_GUESSES
+        (self.taps - 1) * self.dilation.unwrap_or(1) + MAX_GUESSES
     }
 
     /// `b`, `c` or `x`, by its place among those.
@@ -22,7 +23,14 @@ impl Convolution {
         all.at((row * 3 + which) * self.channels + channel).floats()
     }
 
+    fn plain<'k>(&self, k: &'k Builder, name: &str, row: Int<'k>, channel: Int<'k>) -> [Float<'k>; 4] {
+        k.buffer(name, 4 * self.rows.capacity * self.channels).at(row * self.channels + channel).floats()
+    }
+
     fn product<'k>(&self, k: &'k Builder, row: Int<'k>, channel: Int<'k>) -> [Float<'k>; 4] {
+        if self.dilation.is_some() {
+            return self.plain(k, "projected", row, channel);
+        }
         let [b, x] = [0, 2].map(|which| self.input(k, which, row, channel));
         from_fn(|i| b[i] * x[i])
     }
@@ -38,15 +46,20 @@ impl Convolution {
         let table = StepTable::new(k);
         let step = table.row(row);
         let taps = k.buffer("taps", 4 * self.channels * self.taps).at(channel * self.taps);
-        let weight = |i: usize, age: usize| taps.at(i * self.taps + self.taps - 1 - age).float();
+        let weight = |i: usize, tap: usize| taps.at(i * self.taps + self.taps - 1 - tap).float();
         let own = self.product(k, row, channel);
         let mut sums: [Float<'k>; 4] = from_fn(|i| own[i] * weight(i, 0));
-        for age in 1..self.taps {
+        for tap in 1..self.taps {
+            let age = tap * self.dilation.unwrap_or(1);
             let earlier = row.max(age) - age;
             let is_in_step: Bool<'k> = k.int(age - 1).below(row).and(table.row(earlier).sequence.equals(step.sequence));
             let (fresh, kept) = (self.product(k, earlier, channel), self.kept(k, step, age, channel).floats::<4>());
             let past = |i: usize| step.position.below(age).select(0.0, is_in_step.select(fresh[i], kept[i]));
-            sums = from_fn(|i| past(i).mul_add(weight(i, age), sums[i]));
+            sums = from_fn(|i| past(i).mul_add(weight(i, tap), sums[i]));
+        }
+        if self.dilation.is_some() {
+            let skipped = self.plain(k, "skipped", row, channel);
+            return from_fn(|i| sums[i].mul_add(sigmoid(k, sums[i]), skipped[i]));
         }
         let gates = self.input(k, 1, row, channel);
         from_fn(|i| sums[i] * gates[i])

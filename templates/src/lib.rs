@@ -10,12 +10,14 @@ mod convolution;
 pub mod cpu;
 mod embed;
 pub mod gpu;
+pub mod index;
 pub mod ops;
 mod pick;
 mod routing;
 pub mod rowwise;
 mod scale;
 mod step;
+pub mod streams;
 pub mod taps;
 
 use kernels_ir::Kernel;

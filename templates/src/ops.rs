@@ -189,6 +189,8 @@ pub struct Attention {
     pub window: Option<usize>,
     /// The pages of a ring, if that is where keys and values are. They hold the window and a step's rows.
     pub ring_pages: Option<usize>,
+    /// With this, a row sees only the blocks that a [`crate::index::Index`] with so many at most has put in `chosen`.
+    pub chosen: Option<usize>,
     /// Whether the f32 vector `sinks` has one more score for each head's softmax.
     pub sinks: bool,
     pub bias: bool,
@@ -225,6 +227,8 @@ pub struct Convolution {
     pub channels: usize,
     /// At least 2.
     pub taps: usize,
+    /// With this it is `skipped + silu(convolve(projected))` instead, over rows that are so far apart.
+    pub dilation: Option<usize>,
     pub forms: Forms,
 }
 
@@ -339,6 +343,8 @@ pub struct DeltaNet {
     pub epsilon: f32,
     /// Whether `out` has the value heads of each key head together.
     pub groups_heads: bool,
+    /// Whether the gate's sigmoid multiplies the result, and not its SiLU.
+    pub has_sigmoid_gate: bool,
     pub forms: Forms,
 }
 

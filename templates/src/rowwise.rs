@@ -43,6 +43,19 @@ pub enum Step {
     Shift,
     /// `cap × tanh(x / cap)`.
     SoftCap(f32),
+    /// `x × sigmoid(x)`.
+    Silu,
+    /// A norm whose vector covers all the runs.
+    NormEach {
+        run: usize,
+        epsilon: f32,
+    },
+    /// Comes first. The source has only so many channels, which are whole spans, and is read again and again.
+    Repeat(usize),
+    /// Multiplies each run of so many channels by one of the operand's, in turn.
+    Weigh(usize, Operand),
+    /// Adds the operand to so many channels from the first. Both numbers are whole spans.
+    AddAt([usize; 2], Operand),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +98,9 @@ impl Operand {
 
 impl Rowwise {
     pub(crate) fn norm_run(&self) -> Option<usize> {
-        self.steps.iter().find_map(|step| if let Step::Norm { run, .. } = step { Some(*run) } else { None })
+        self.steps.iter().find_map(|step| {
+            if let Step::Norm { run, .. } | Step::NormEach { run, .. } = step { Some(*run) } else { None }
+        })
     }
 
     pub(crate) fn name(&self) -> &'static str {
@@ -96,7 +111,7 @@ impl Rowwise {
     pub(crate) fn vector<'k>(&self, k: &'k Builder, step: usize) -> Pointer<'k> {
         let len = match self.steps[step] {
             Step::Norm { run, .. } => run,
-            Step::Shift => self.width,
+            Step::Shift | Step::NormEach { .. } => self.width,
             _ => 1,
         };
         k.buffer(&format!("vector{step}"), 4 * padded(len))

@@ -13,7 +13,8 @@ pub(crate) struct StepRow<'k> {
     pub token: Int<'k>,
     pub position: Int<'k>,
     pub sequence: Int<'k>,
-    page_list: Pointer<'k>,
+    /// For a row that sees only some blocks, its list of those instead.
+    pub page_list: Pointer<'k>,
 }
 
 impl<'k> StepTable<'k> {

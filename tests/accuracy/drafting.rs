@@ -45,13 +45,14 @@ fn with_model(spec: &Spec, small: &Spec) -> Source {
 }
 
 /// Every expert is chosen, so that no near tie in a router decides anything.
-fn kinds() -> [(&'static str, Source); 4] {
+fn kinds() -> [(&'static str, Source); 5] {
     let mixture = Spec { architecture: "qwen35moe", experts: 3, experts_used: 3, tied: true, ..recurrent() };
     [
         ("a block", with_block(recurrent())),
         ("a block with experts", with_block(mixture)),
         ("a narrower model", with_model(&dense(), &Spec { width: 32, layers: 1, seed: 2, ..dense() })),
         ("a recurrent model", with_model(&dense(), &Spec { seed: 2, tied: true, ..recurrent() })),
+        ("a block of streams", with_block(crate::streams::spec())),
     ]
 }
 
@@ -165,7 +166,7 @@ fn a_guess_is_drawn_by_the_weights_that_it_reports() {
 #[test]
 #[ignore = "needs lavapipe"]
 fn on_lavapipe() {
-    let [block, _, model, _] = kinds();
+    let [block, _, model, ..] = kinds();
     for (name, source) in [block, model] {
         check_chains(&Subject::new(name, source, &[on("lavapipe").hot(0.4)]), &software(), 31, BOUND);
     }

@@ -172,7 +172,7 @@ fn every_architecture_on_a_real_gpu() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn from_the_mapped_file_on_a_real_gpu() {
+fn with_nothing_pinned_on_a_real_gpu() {
     check(&[hybrid()], &[on("h100").hot(0.4)], &[Settings { pin_limit: Some(0), ..real_gpu().remove(0) }], EVICTING);
 }
 

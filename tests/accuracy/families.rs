@@ -26,6 +26,8 @@ pub const ALL: &[&str] = &[
     "families/tiny-granite",
     "families/tiny-lfm2moe",
     "families/tiny-mistral3",
+    "families/tiny-qwen4exp",
+    "families/tiny-qwen4exp.unmerged",
 ];
 
 /// With `dp4a` and with `mma`, and with cold parts. Each pair is split in its own way.
@@ -94,7 +96,7 @@ fn the_fixture_s_convolutions_forget_wrong_guesses() {
 #[test]
 #[ignore = "needs the fixtures"]
 fn fixtures_are_profiled_and_swap_experts_in_early() {
-    for name in ["gemma4-moe", "gpt-oss", "lfm2moe"] {
+    for name in ["gemma4-moe", "gpt-oss", "lfm2moe", "qwen4exp"] {
         let (mut source, folder) = (open(&path(&format!("families/tiny-{name}.gguf"))), tempfile::tempdir().unwrap());
         let sampling = Compilation::plan(&source, &Target::parse("cpu").unwrap(), &Default::default()).unwrap();
         let artifact = Arc::new(sampling.with_samples().write_temporary(folder.path(), &mut |_| ()).unwrap());

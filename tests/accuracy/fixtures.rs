@@ -50,7 +50,7 @@ fn subjects<'a>(names: &[&'a str], ways: &[Way]) -> Vec<(&'a str, Subject)> {
 pub fn check(names: &[&str], ways: &[Way], settings: &[Settings], most_tokens: usize) {
     let dense_bound = if ways.iter().all(|way| way.options.kv == CacheType::Q8) { EIGHT_BIT_BOUND } else { BOUND };
     for (name, subject) in subjects(names, ways) {
-        let stored = Stored::of(&path(name));
+        let stored = Stored::of(&path(name.trim_end_matches(".unmerged")));
         let is_dense = subject.source.model.graph.routes().next().is_none();
         let tokens = &stored.tokens[..most_tokens.min(stored.tokens.len())];
         subject.for_each_engine(settings, |engine, what| {

@@ -24,5 +24,7 @@ mod sequences;
 mod shared_prefill;
 mod sparsity;
 mod stalls;
+mod streams;
+mod tiers;
 mod vulkan;
 mod windows;

@@ -54,14 +54,12 @@ fn inspect_lists_each_quant_as_compiling_would_plan_it() {
 }
 
 #[test]
-fn inspect_gives_no_speed_for_a_quant_that_exceeds_the_memory() {
+fn inspect_refuses_a_quant_that_the_ram_cannot_run() {
     let sandbox = Sandbox::new();
     let (_hub, online) = repository(&sandbox);
-    sandbox.write("tight.toml", "[host]\nmemory = \"100KiB\"\n");
-    let listing = sandbox.json(&format!("{online} powerinfer inspect owner/repo:Q8_0 --target tight.toml --json"));
+    let listing = sandbox.json(&format!("{online} powerinfer inspect owner/repo:Q8_0 --target cpu --ram 1MiB --json"));
     let [row] = &listing["quants"].as_array().unwrap()[..] else { panic!("{listing}") };
-    assert_eq!(row["fit"], "over_memory");
-    assert!(row["predicted_decode_tps"].is_null());
+    assert!(row["fit"] == "refused" && row["reason"].as_str().unwrap().contains("raise --ram"), "{row}");
 }
 
 #[test]

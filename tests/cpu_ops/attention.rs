@@ -44,6 +44,7 @@ impl Model {
             ramp: None,
             window: None,
             ring_pages: None,
+            chosen: None,
             sinks: false,
             value_norm: None,
             gated: matches!(shape, 2..=4),

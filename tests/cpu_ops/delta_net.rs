@@ -33,6 +33,7 @@ impl Model {
     fn new(mut rig: Rig, [key_heads, value_heads, key_width, value_width, taps]: [usize; 5]) -> Self {
         let (rows, one_sequence, epsilon, forms) = (all_rows(1), false, 1e-4, BOTH);
         let op = DeltaNet {
+            has_sigmoid_gate: false,
             rows,
             one_sequence,
             key_heads,

@@ -155,7 +155,7 @@ impl Rig {
                     Extent::Bytes(len) => len as usize,
                     Extent::PerSlot(len) => len as usize * self.slots,
                     Extent::PerPage(len) => len as usize * self.pages,
-                    Extent::Table => 0,
+                    Extent::Table | Extent::Items { .. } => 0,
                 };
                 if let Some(table) = templates::codebook::table_for(&param.name) {
                     self.set(&param.name, &Vec::from_iter(table.into_iter().flat_map(u32::to_le_bytes)));

@@ -23,7 +23,7 @@ fn slices(step: &mut Step) -> Vec<&mut Slice> {
     match &mut step.action {
         Action::Run { args, .. } => args.iter_mut().collect(),
         Action::Copy { from, to, .. } => vec![from, to],
-        Action::Gather { .. } | Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => vec![],
+        _ => vec![],
     }
 }
 

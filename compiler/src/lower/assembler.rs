@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Debug;
 
-use artifact::{Action, Buffer, BufferId, Contents, GpuKernel, Home, Lane, Probe, Program, Queue, Slice, Step};
+use artifact::{Action, Bank, Buffer, BufferId, Contents, GpuKernel, Home, Lane, Probe, Program, Queue, Slice, Step};
 use kernels_ir::layout::padded;
 use kernels_ir::{Extent, Kernel};
 use models::graph::{Graph, RotaryId, StoreId, TensorId};
@@ -101,10 +101,12 @@ impl<'a> Assembler<'a> {
         // Each wave of a drafter is done with its values before the next starts.
         let drafted = staged.draft.iter().flat_map(|draft| &draft.buffers).map(|(name, _)| name.as_str());
         let others = drafted.chain(DRAFT_BUFFERS).chain(LINK_BUFFERS).map(|name| (name.to_owned(), 0));
+        // The scores of blocks have scratch memory for the planned context.
+        let max_context = graph.max_context.min(if staged.has_indexer() { plan.capacity.tokens() } else { usize::MAX });
         let gpus = plan.cards.iter().map(|card| card.code()).collect();
         Self {
             graph,
-            program: Program { max_context: graph.max_context, capacity: plan.capacity, gpus, ..Program::default() },
+            program: Program { max_context, capacity: plan.capacity, gpus, ..Program::default() },
             catalog: Catalog::default(),
             steps: vec![],
             wave: None,
@@ -127,6 +129,7 @@ impl<'a> Assembler<'a> {
             Home::Host => format!("host.{name}"),
             Home::Pinned => format!("pinned.{name}"),
             Home::Gpu(gpu) => format!("gpu{gpu}.{name}"),
+            Home::Disk => format!("disk.{name}"),
         };
         *self.buffers.entry(name).or_insert_with_key(|name| {
             self.program.buffers.push(Buffer { name: name.clone(), home, contents, len_bytes: 0 });
@@ -202,7 +205,7 @@ impl<'a> Assembler<'a> {
         std::mem::take(&mut self.steps)
     }
 
-    fn step_table(&mut self, device: Device) -> Slice {
+    pub fn step_table(&mut self, device: Device) -> Slice {
         let wave = self.wave.map(|wave| wave.index);
         let name = wave.map_or("table".to_owned(), |wave| format!("table_of_wave{wave}"));
         Slice { buffer: self.buffer(device.home(), &name, Contents::Table { wave }), offset: 0, len_bytes: 0 }
@@ -368,6 +371,18 @@ impl<'a> Assembler<'a> {
             on_host.into_iter().for_each(|buffer| buffer.home = Home::Pinned);
         }
         self.steps.push(Step { queue: Device::Gpu(gpu).queue(), action: Action::Copy { from, to, per_row: false } });
+    }
+
+    /// The index of a bank, which is made the first time.
+    pub fn bank(&mut self, weights: Slice, make: impl FnOnce() -> Bank) -> usize {
+        self.program.bank_of(weights).unwrap_or_else(|| {
+            self.program.banks.push(make());
+            self.program.banks.len() - 1
+        })
+    }
+
+    pub fn on_host(&mut self, action: Action) {
+        self.steps.push(Step { queue: Queue::Host, action });
     }
 
     /// Lets tools read a slice under this name. Returns false if they already could.

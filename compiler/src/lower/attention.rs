@@ -1,12 +1,17 @@
 //! Lowers attention. Each part takes some key heads, with their queries and their columns of the output.
 
-use models::graph::{Attend, RotaryId, StoreId, TensorId};
+use models::graph::{Attend, Indexer, RotaryId, StoreId, TensorId};
+use templates::cpu::Cpu;
+use templates::gpu::Gpu;
+use templates::index::{BLOCK, Index};
 use templates::ops::{self, Forms, Given};
 
 use super::assembler::{Arg, Device, angles_of, cover};
 use super::rows::Sums;
 use super::{Pass, Placed, device_of};
 use crate::pack::{Item, Runs, Selection, count};
+
+const _: () = assert!(BLOCK == Indexer::BLOCK);
 
 impl Pass<'_, '_> {
     pub(super) fn attention(
@@ -16,6 +21,7 @@ impl Pass<'_, '_> {
         sums: &mut Sums<'_>,
     ) {
         let (graph, sharing) = (self.graph, op.heads / self.graph.store(op.store).heads());
+        let (readers, (inputs, indexing)) = (inputs, inputs.split_at(inputs.len().min(3)));
         for part in &placement.parts {
             let device = device_of(part.site);
             let channels = |per_head: usize| -> Runs {
@@ -23,7 +29,7 @@ impl Pass<'_, '_> {
             };
             let [heads, queries, keys] = [sharing, sharing * op.head_width, op.head_width].map(channels);
             let channels = [&queries, &keys, &keys];
-            self.activate(device, (stage.input, inputs[0]), self.forms(inputs), "normed");
+            self.activate(device, (stage.input, inputs[0]), self.forms(readers), "normed");
             let mut matrices: Vec<Selection> = inputs
                 .iter()
                 .zip(channels)
@@ -40,7 +46,8 @@ impl Pass<'_, '_> {
             }
             self.resident_product(device, self.rows, "normed", &matrices, ("qkv", false));
 
-            let mut args = vec![];
+            let chosen = op.indexer.map(|indexer| self.index(device, op, indexer, indexing));
+            let mut args = vec![("chosen", Arg::Scratch("chosen"))];
             if !op.biases.is_empty() {
                 let own = |(&bias, cols): (&TensorId, &Runs)| Item::Floats(Selection::cols(graph, bias, cols.clone()));
                 let items = op.biases.iter().zip(channels).map(own).collect();
@@ -60,6 +67,7 @@ impl Pass<'_, '_> {
                 value_norm: op.value_norm,
                 head_norm: op.norms.first().map(|norm| norm.epsilon),
                 gated: op.gated,
+                chosen,
                 forms: self.forms_before(output),
                 ..self.plain_attention(
                     [count(&heads), count(&part.units), op.head_width],
@@ -71,6 +79,37 @@ impl Pass<'_, '_> {
             self.attend(device, &attention, (op.store, op.rotary), "mixed", &args);
             self.output_product(device, Selection::cols(graph, output, queries), sums);
         }
+    }
+
+    /// Writes `chosen`, and says how many whole blocks that has at most. Every part does all of it.
+    fn index(&mut self, device: Device, op: &Attend, indexer: Indexer, matrices: &[TensorId]) -> usize {
+        let (graph, frequencies) = (self.graph, &self.graph.rotary(op.rotary).frequencies);
+        let matrices: Vec<Selection> = matrices.iter().map(|&matrix| Selection::whole(graph, matrix)).collect();
+        self.resident_product(device, self.rows, "normed", &matrices, ("indexing", false));
+        let back = frequencies
+            .iter()
+            .map(|frequency| (BLOCK - 1) as f32 * frequency)
+            .flat_map(|angle| [angle.cos(), angle.sin()]);
+        let args = [
+            ("projected", Arg::Scratch("indexing")),
+            ("query_norm", self.vector(device, indexer.norms[0].weight)),
+            ("key_norm", self.vector(device, indexer.norms[1].weight)),
+            ("angles", Arg::Scratch(&angles_of(op.rotary))),
+            ("back", Arg::Slice(self.asm.weight(device, Item::Words(back.map(f32::to_bits).collect())))),
+            ("index", Arg::Store(op.store)),
+            ("chosen", Arg::Scratch("chosen")),
+        ];
+        let index = Index {
+            rows: self.rows,
+            heads: indexer.heads,
+            width: graph.tensor(indexer.norms[1].weight).cols,
+            most: indexer.budget / BLOCK,
+            context: self.asm.program.max_context,
+            epsilon: indexer.norms[0].epsilon,
+            rotary_pairs: frequencies.len(),
+        };
+        self.asm.run_either(device, &index, (Cpu::index, Gpu::index), &args);
+        index.most
     }
 
     /// With keys that are the values too, and nothing more.
@@ -93,6 +132,7 @@ impl Pass<'_, '_> {
             ramp: None,
             window: store.window(),
             ring_pages: self.plan.keeping.ring_pages(store),
+            chosen: None,
             sinks: false,
             bias: false,
             value_norm: None,

@@ -17,7 +17,7 @@ use super::{DECODE_ROWS, Pass, device_of};
 use crate::PREFILL_ROWS;
 use crate::pack::{Item, Selection};
 use crate::plan::{DraftPlan, Plan};
-use crate::stages::{Link, Operand, Staged};
+use crate::stages::{Link, Staged};
 
 const CARRIED: &str = DRAFT_BUFFERS[0];
 const LOGITS: &str = DRAFT_BUFFERS[1];
@@ -119,9 +119,9 @@ impl<'p, 'a> Drafter<'p, 'a> {
 
     /// Opens a pass over the rows of the table, and the states that the model's step has left for them.
     fn follow(self, pass: &mut Pass<'_, 'a>) {
-        let (model, input) = (self.model, self.model.head().0.input);
+        let (model, input) = (self.model, self.model.carried());
         pass.look_up();
-        self.open(pass, Channels::all(model.buffer(input.value), model.width), &input.links());
+        self.open(pass, Channels::all(model.buffer(input.value), model.graph.state_width()), &input.links());
     }
 
     /// Opens a pass over the tokens and the states that a guess has left.
@@ -143,7 +143,7 @@ impl<'p, 'a> Drafter<'p, 'a> {
             pass.asm.run(device, &op, |backend, op| backend.embed(op), &args);
             pass.places.insert(value, vec![device]);
         }
-        self.open(pass, Channels::all(CARRIED, self.model.width), &[]);
+        self.open(pass, Channels::all(CARRIED, self.model.graph.state_width()), &[]);
     }
 
     /// Does what lies between the lookups and the first stage. Any state comes from these rows, through these links.
@@ -151,7 +151,12 @@ impl<'p, 'a> Drafter<'p, 'a> {
         pass.holders = vec![self.device];
         pass.angles();
         if let Some(state) = self.staged.entry.state() {
-            pass.rowwise(self.device, (states, self.model.width), links, Target::Rows(self.staged.buffer(state)));
+            pass.rowwise(
+                self.device,
+                (states, self.model.graph.state_width()),
+                links,
+                Target::Rows(self.staged.buffer(state)),
+            );
             pass.places.insert(state, vec![self.device]);
         }
         self.staged.opening.iter().for_each(|chain| pass.chain(chain));
@@ -190,8 +195,8 @@ impl<'p, 'a> Drafter<'p, 'a> {
             pass.activate(device, (head.input, carry), pass.forms(&[carry]), "normed");
             pass.resident_product(device, pass.rows, "normed", &[Selection::whole(graph, carry)], (CARRIED, false));
         } else if self.staged.entry.state().is_some() {
-            let read = pass.channels(Operand { value: head.input.value, start: 0 });
-            pass.rowwise(device, (read, self.model.width), &head.input.links(), Target::Rows(CARRIED));
+            let carried = self.staged.carried();
+            pass.rowwise(device, pass.source_of(carried), &carried.links(), Target::Rows(CARRIED));
         }
         pass.asm.end_stage();
     }

@@ -9,8 +9,9 @@ mod prefill;
 
 use std::ops::Range;
 
-use artifact::{Action, Contents, EXPERT_CHOICES, EXPERT_COUNTERS, Home, Lane, Queue, Slice, Step};
+use artifact::{Action, Contents, EXPERT_CHOICES, EXPERT_COUNTERS, Home, Lane, Queue, Slice, Step, Want};
 use kernels_ir::layout::padded;
+use kernels_ir::{Extent, Kernel};
 use models::graph::{Ffn, Mlp, Route, Scoring};
 use templates::cpu::Cpu;
 use templates::gpu::Gpu;
@@ -46,6 +47,9 @@ pub(super) struct Cache {
     expert_bytes: usize,
     /// The whole share, in host memory.
     host: Slice,
+    /// That as a bank, and where the GPU can fetch each of its experts.
+    bank: usize,
+    reach: Slice,
     slots: Slice,
     state: Slice,
 }
@@ -106,9 +110,11 @@ impl Pass<'_, '_> {
             .collect();
         if cpu_helps {
             self.take_over(self.forms(&[op.mlp.ffn.gate, op.mlp.ffn.up]));
-            for Cache { gpu, share, host, .. } in caches {
-                let choices = Arg::Scratch(&format!("left_by_gpu{gpu}"));
-                self.run_bank(&layer, (share.count, host), choices, sums.next(Device::Cpu));
+            for Cache { gpu, bank, .. } in caches {
+                let list = self.asm.scratch(Device::Cpu, &format!("left_by_gpu{gpu}"), self.list_bytes(&layer));
+                self.want(bank, list, &layer, false);
+                self.read_ahead(Device::Gpu(gpu), index);
+                self.run_bank(&layer, bank, list, sums.next(Device::Cpu));
             }
         }
     }
@@ -127,8 +133,40 @@ impl Pass<'_, '_> {
         cover(&self.asm.weights(home, items.collect()))
     }
 
+    /// Stores a run of experts on the host, as a bank. Those that a GPU starts with are the last to be given RAM.
+    fn store_bank(&mut self, layer: &Layer<'_>, experts: Range<usize>, on_gpu: Option<(Slice, &[usize])>) -> usize {
+        let weights =
+            self.store_experts(if on_gpu.is_some() { Home::Pinned } else { Home::Host }, layer, experts.clone());
+        let heat = self.heat(layer).map(|heat| heat[experts.clone()].to_vec());
+        self.asm.bank(weights, || {
+            let mut order: Vec<usize> = (0..experts.len()).collect();
+            heat.inspect(|heat| order.sort_by(|&a, &b| heat[b].total_cmp(&heat[a])));
+            order.sort_by_cached_key(|expert| on_gpu.is_some_and(|(_, seeds)| seeds.contains(expert)));
+            let (item_bytes, reach) = (layer.bank.offsets()[2] as u64, on_gpu.map(|(reach, _)| reach));
+            artifact::Bank {
+                weights,
+                item_bytes,
+                reach,
+                order: order.into_iter().map(|expert| expert as u32).collect(),
+            }
+        })
+    }
+
+    fn heat(&self, layer: &Layer<'_>) -> Option<&[f32]> {
+        self.profile?.heat(layer.number).filter(|heat| heat.len() == layer.bank.experts)
+    }
+
+    /// The size of a list of the layer's choices.
+    fn list_bytes(&self, layer: &Layer<'_>) -> u64 {
+        (self.rows.capacity * layer.bank.used * 8) as u64
+    }
+
+    fn want(&mut self, bank: usize, list: Slice, layer: &Layer<'_>, is_guess: bool) {
+        self.asm.on_host(Action::Want(Want { bank, list, per_row: layer.bank.used, is_guess }));
+    }
+
     /// Returns the choices. They last, so that tools can read them after the step.
-    fn route(&mut self, device: Device, layer: &Layer<'_>) -> Arg<'static> {
+    fn route(&mut self, device: Device, layer: &Layer<'_>) -> Slice {
         let (Experts { mlp, route, router, routed }, rows) = (layer.op, self.rows);
         let is_apart = routed != self.staged.stages[layer.index].input;
         if is_apart {
@@ -145,7 +183,7 @@ impl Pass<'_, '_> {
         let choices = choices.part((first * row_bytes) as u64, (rows.capacity * row_bytes) as u64);
         self.choose(device, route, ("scores", layer.scores_width), Arg::Slice(choices));
         self.tap_experts(device, layer.op, choices);
-        Arg::Slice(choices)
+        choices
     }
 
     /// Turns the rows of this name and width into choices.
@@ -181,29 +219,33 @@ impl Pass<'_, '_> {
         true
     }
 
-    /// Runs on the CPU the choices among so many experts.
-    fn run_bank(
-        &mut self,
-        layer: &Layer<'_>,
-        (experts, weights): (usize, Slice),
-        choices: Arg<'_>,
-        (out, accumulate): (&str, bool),
-    ) {
+    /// Runs on the CPU the choices among a bank's experts, which the host has been told to want.
+    fn run_bank(&mut self, layer: &Layer<'_>, bank: usize, choices: Slice, (out, accumulate): (&str, bool)) {
+        let stored @ &artifact::Bank { weights, item_bytes, .. } = &self.asm.program.banks[bank];
+        let (bank, items) = (
+            Bank { experts: stored.count(), ..layer.bank },
+            Extent::Items { count: stored.count() as u32, item_bytes: item_bytes as u32 },
+        );
         let mut args = vec![
             ("in", Arg::Scratch("normed")),
-            ("choices", choices),
+            ("choices", Arg::Slice(choices)),
             ("weights", Arg::Slice(weights)),
             ("out", Arg::Scratch(out)),
         ];
         args.extend(self.all_signs(Device::Cpu, layer.op.mlp.ffn.down));
-        let bank = Bank { experts, ..layer.bank };
-        self.asm.run_on_cpu(&ops::Experts { rows: self.rows, bank, accumulate }, Cpu::experts, &args);
+        let scattered = |mut routine: Kernel| {
+            routine.params.iter_mut().filter(|param| param.name == "weights").for_each(|param| param.extent = items);
+            routine
+        };
+        let make = |op: &ops::Experts| Cpu::experts(op).into_iter().map(scattered).collect();
+        self.asm.run_on_cpu(&ops::Experts { rows: self.rows, bank, accumulate }, make, &args);
     }
 
     fn experts_on_cpu(&mut self, layer: &Layer<'_>, sums: &mut Sums<'_>) {
-        let (choices, count) = (self.route(Device::Cpu, layer), layer.bank.experts);
-        let weights = self.store_experts(Home::Host, layer, 0..count);
-        self.run_bank(layer, (count, weights), choices, sums.next(Device::Cpu));
+        let (choices, bank) = (self.route(Device::Cpu, layer), self.store_bank(layer, 0..layer.bank.experts, None));
+        self.want(bank, choices, layer, false);
+        self.read_ahead(Device::Cpu, layer.index);
+        self.run_bank(layer, bank, choices, sums.next(Device::Cpu));
         if self.shared_expert(Device::Cpu, layer) {
             let op = ops::AddShared { rows: self.rows, width: self.staged.width, gate: layer.gate };
             let args = [("shared", "shared"), ("scores", "scores"), ("out", sums.next(Device::Cpu).0)];
@@ -222,7 +264,7 @@ impl Pass<'_, '_> {
     ) -> Option<Cache> {
         let (device, rows, used) = (Device::Gpu(gpu), self.rows, layer.bank.used);
         let (share @ Share { first, .. }, seeds) = share_of(placement, gpu);
-        let choices = self.route(device, layer);
+        let choices = Arg::Slice(self.route(device, layer));
         let cache = (share.slots < share.count).then(|| self.cache(layer, gpu, share, seeds));
         let resident = match &cache {
             Some(cache) => Some(cache.slots),
@@ -278,13 +320,15 @@ impl Pass<'_, '_> {
     /// Makes a cache, which the setup fills with `seeds`.
     fn cache(&mut self, layer: &Layer<'_>, gpu: usize, share: Share, seeds: Vec<usize>) -> Cache {
         let (experts, expert_bytes) = (share.first..share.first + share.count, layer.bank.offsets()[2]);
-        let heat =
-            self.profile.and_then(|profile| profile.heat(layer.number)).filter(|heat| heat.len() == layer.bank.experts);
+        let heat = self.heat(layer);
         let rate = |expert: usize| {
             heat.map_or(0.0, |heat| layer.bank.used as f32 * heat[expert] / heat.iter().sum::<f32>().max(1e-9))
         };
         let state = CacheState::initial(&seeds, &experts.clone().map(rate).collect::<Vec<_>>(), expert_bytes);
-        let (host, state) = (self.store_experts(Home::Pinned, layer, experts), self.asm.table(gpu, layer.index, state));
+        let reach =
+            self.asm.reserve(Device::Gpu(gpu), ("reach", Contents::Lasting), layer.index, 8 * share.count as u64);
+        let bank = self.store_bank(layer, experts, Some((reach, &seeds)));
+        let (host, state) = (self.asm.program.banks[bank].weights, self.asm.table(gpu, layer.index, state));
         let slots = self.asm.reserve(
             Device::Gpu(gpu),
             (SLOTS_BUFFER, Contents::Lasting),
@@ -297,7 +341,7 @@ impl Pass<'_, '_> {
             let list = self.asm.table(gpu, layer.index, [share.slots as u32, 0].into_iter().chain(pairs).collect());
             self.asm.program.setup.push(gather(gpu, list, host, slots, expert_bytes, false));
         }
-        Cache { gpu, owner: (layer.index, layer.number), share, expert_bytes, host, slots, state }
+        Cache { gpu, owner: (layer.index, layer.number), share, expert_bytes, host, bank, reach, slots, state }
     }
 
     /// Sorts the choices into hits and misses, and sets the link and the CPU to work. Returns the job list of the
@@ -310,7 +354,7 @@ impl Pass<'_, '_> {
         let gather_bytes = (8 + list_bytes).next_multiple_of(16);
         let both = self.asm.scratch(Device::Gpu(gpu), "fetches", gather_bytes + list_bytes);
         let (fetches, fetched) = (both.part(0, gather_bytes), both.part(gather_bytes, list_bytes));
-        let slices = [("cache", cache.state), ("fetches", fetches), ("fetched", fetched)]
+        let slices = [("cache", cache.state), ("reach", cache.reach), ("fetches", fetches), ("fetched", fetched)]
             .map(|(name, slice)| (name, Arg::Slice(slice)));
         let args =
             [&slices[..], &["jobs", "hits", "left"].map(|name| (name, Arg::Scratch(name))), &[("choices", choices)]]

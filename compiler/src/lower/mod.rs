@@ -16,6 +16,7 @@ mod long;
 mod recurrent;
 mod rows;
 mod sparse;
+mod streams;
 mod synchronise;
 mod taps;
 
@@ -208,6 +209,8 @@ impl<'p, 'a> Pass<'p, 'a> {
             },
             Work::Dense(mlp) => self.ffn(placed, mlp, &mut sums),
             &Work::Experts(experts) => self.experts(placed, experts, &mut sums),
+            Work::Blend(op) => self.blend(placed, op, &mut sums),
+            &Work::Recall(op, grams) => self.recall(placed, op, grams, &mut sums),
         }
         self.reduce(placed, &sums);
         stage.after.iter().for_each(|chain| self.chain(chain));

@@ -39,6 +39,7 @@ impl Pass<'_, '_> {
                 rows,
                 channels: count(&part.units),
                 taps: taps.cols,
+                dilation: None,
                 forms: self.forms_before(output),
             };
             self.asm.run(device, &op, |backend, op| backend.convolution(op), &args);
@@ -88,6 +89,7 @@ impl Pass<'_, '_> {
                 taps: graph.tensor(op.convolution).cols,
                 epsilon: op.norm.epsilon,
                 groups_heads: op.groups_heads,
+                has_sigmoid_gate: op.has_sigmoid_gate,
                 forms: self.forms_before(output),
             };
             self.asm.run_either(device, &delta_net, (Cpu::delta_net, Gpu::delta_net), &args);

@@ -1,13 +1,13 @@
 //! Lowers what happens to values outside stages: looking them up, moving them, summing their parts, and chains.
 
-use artifact::{Home, Slice};
+use artifact::{Action, Contents, Grams, Home, LookUp, Slice};
 use models::graph::{Pointwise, Rotary, RotaryId, Tensor, TensorId, ValueId};
 use templates::cpu::Cpu;
 use templates::ops::{self, Forms, Tokens};
 use templates::rowwise::{self, Out, Rowwise, Step};
 
 use super::assembler::{Arg, Device, angles_of};
-use super::{Pass, Placed, activation_of};
+use super::{Pass, Placed, activation_of, devices};
 use crate::pack::{Item, Selection};
 use crate::stages::{Chain, Input, Link, Operand, Stage};
 
@@ -65,7 +65,12 @@ impl<'a> Pass<'_, 'a> {
     pub(super) fn open(&mut self) {
         self.holders = vec![Device::Cpu];
         self.look_up();
-        self.staged.opening.iter().for_each(|chain| self.chain(chain));
+        for chain in &self.staged.opening {
+            // Streams that start alike cross the link as one.
+            let widens = self.staged.width(chain.result) > self.staged.width(chain.source.value);
+            self.holders = if widens { devices(&self.plan.stages[0]) } else { vec![Device::Cpu] };
+            self.chain(chain);
+        }
         self.angles();
     }
 
@@ -83,13 +88,42 @@ impl<'a> Pass<'_, 'a> {
     /// Has the host look up the rows' tokens.
     pub(super) fn look_up(&mut self) {
         let staged = self.staged;
+        for &(grams, value) in &staged.grams {
+            self.places.insert(value, vec![Device::Cpu]);
+            let tokens = self.asm.reserve(Device::Cpu, ("tokens", Contents::Cache), value.0, LookUp::PAGE_BYTES);
+            self.look_up_on_disk(grams.table, Some(Grams { hashing: grams.hashing.clone(), tokens }), value);
+        }
         for &(id, value) in &staged.lookups {
+            self.places.insert(value, vec![Device::Cpu]);
+            if self.stays_on_disk(id) {
+                self.look_up_on_disk(id, None, value);
+                continue;
+            }
             let mut args = vec![("weights", Arg::Slice(self.table(id))), ("out", Arg::Scratch(staged.buffer(value)))];
             args.extend(self.all_signs(Device::Cpu, id));
             let op = self.embedding(id, Tokens::Table);
             self.asm.run(Device::Cpu, &op, |backend, op| backend.embed(op), &args);
-            self.places.insert(value, vec![Device::Cpu]);
         }
+    }
+
+    /// A table stays in RAM where a drafter or a product reads it too, or where its rows must be transformed.
+    fn stays_on_disk(&self, id: TensorId) -> bool {
+        let is_head = id == self.staged.head().1 && self.plan.stages[self.plan.body().len()].gpus.is_empty();
+        let drafter = self.staged.draft.as_ref().filter(|_| self.plan.draft.is_some());
+        let is_drafted = drafter.is_some_and(|draft| draft.lookups.iter().any(|&(table, _)| table == id));
+        self.plan.tiers.leaves_tables
+            && self.staged.prefix.is_empty()
+            && !is_head
+            && !is_drafted
+            && self.fold_of(id).is_none()
+    }
+
+    fn look_up_on_disk(&mut self, id: TensorId, grams: Option<Grams>, value: ValueId) {
+        let &Tensor { layout, rows, cols, .. } = self.graph.tensor(id);
+        let weights = self.asm.weights(Home::Disk, vec![Item::Tiles(Selection::whole(self.graph, id))])[0];
+        let out = self.asm.scratch(Device::Cpu, self.staged.buffer(value), self.rows_bytes(self.staged.width(value)));
+        let step_table = self.asm.step_table(Device::Cpu);
+        self.asm.on_host(Action::LookUp(Box::new(LookUp { weights, layout, rows, cols, grams, step_table, out })));
     }
 
     /// Gives every device the rows' cosines and sines.
@@ -169,9 +203,15 @@ impl<'a> Pass<'_, 'a> {
         Channels { buffer: self.staged.buffer(value), row_width: self.staged.width(value), start, is_value: true }
     }
 
+    /// The channels that an input starts from, and their number.
+    pub(super) fn source_of(&self, Input { value, part, .. }: Input) -> (Channels<'a>, usize) {
+        let [start, width] = part.unwrap_or([0, self.staged.width(value)]);
+        (self.channels(Operand { value, start }), width)
+    }
+
     /// Makes the activation `out` from a stage's input, for `reader` and the matrices beside it.
     pub(super) fn activate(&mut self, device: Device, (input, reader): (Input, TensorId), forms: Forms, out: &str) {
-        let source = (self.channels(Operand { value: input.value, start: 0 }), self.staged.width(input.value));
+        let source = self.source_of(input);
         let Some(fold) = self.fold_of(reader) else {
             return self.rowwise(device, source, &input.links(), Target::Activation(out, forms));
         };
@@ -212,6 +252,17 @@ impl<'a> Pass<'_, 'a> {
                 Link::Map(Pointwise::ScaleBy(number), _) => (Step::ScaleBy, Some(number)),
                 Link::Map(Pointwise::Shift(vector), _) => (Step::Shift, Some(vector)),
                 Link::Map(Pointwise::SoftCap(cap), _) => (Step::SoftCap(cap), None),
+                Link::Silu => (Step::Silu, None),
+                Link::Map(Pointwise::Repeat(times), _) => (Step::Repeat(width / times), None),
+                Link::Map(Pointwise::NormEach { norm, run }, _) => {
+                    (Step::NormEach { run, epsilon: norm.epsilon }, Some(norm.weight))
+                }
+                Link::Map(Pointwise::Weigh { run }, Some(weights)) => {
+                    (Step::Weigh(run, operand(self.channels(weights))), None)
+                }
+                Link::Map(Pointwise::AddAt { start, width }, Some(other)) => {
+                    (Step::AddAt([start, width], operand(self.channels(other))), None)
+                }
                 Link::Map(..) => unreachable!("a link has its inputs, and is no slice"),
             };
             steps.push(step);

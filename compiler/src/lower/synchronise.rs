@@ -68,6 +68,8 @@ pub(super) fn accesses(program: &Program, step: &Step) -> Vec<(Slice, bool)> {
         }
         Action::Copy { from, to, .. } => vec![(from, false), (to, true)],
         Action::Gather { list, from, to, evicts, .. } => vec![(list, evicts), (from, false), (to, !evicts)],
+        Action::Want(want) => vec![(want.list, false)],
+        Action::LookUp(ref op) => op.accesses().collect(),
         Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => vec![],
     }
 }

@@ -89,7 +89,11 @@ impl Pass<'_, '_> {
     pub(super) fn tap_input(&mut self, stage: &Stage<'_>) {
         let (Work::Dense(mlp) | Work::Experts(Experts { mlp, .. })) = stage.work else { return };
         if let Some(layer) = self.stride().and_then(|_| self.profile_index(mlp)) {
-            let (device, buffer) = (self.holders[0], self.staged.buffer(stage.input.value));
+            let (device, mut buffer) = (self.holders[0], self.staged.buffer(stage.input.value));
+            if stage.input.part.is_some() {
+                buffer = "tapped";
+                self.rowwise(device, self.source_of(stage.input), &[], super::rows::Target::Rows(buffer));
+            }
             let input = self.asm.scratch(device, buffer, self.rows_bytes(self.graph.width));
             self.sample(device, layer, vec![], (Arg::Slice(input), false));
         }

@@ -8,8 +8,6 @@ use super::{Keeping, Placer, Plan, Split, Units};
 use crate::stages::Staged;
 use crate::{Card, Options, PREFILL_ROWS, Profile, Target};
 
-/// A longer default context must keep the plan within this share of the host's memory.
-const HOST_SHARE: f64 = 0.6;
 /// Tokens of prompt that are read for each token of a reply, when arrangements are compared.
 const PROMPT_TOKENS: f64 = 4.0;
 /// About what scratch, staging and the driver take on a card. It serves to rank plans; fitting one finds the truth.
@@ -24,7 +22,12 @@ pub(crate) struct Candidate<'a> {
     pub decode_seconds: f64,
     /// For one token of a reply and its share of the prompts.
     seconds: f64,
-    pub has_host_room: bool,
+}
+
+impl Candidate<'_> {
+    pub fn is_cramped(&self) -> bool {
+        self.plan.as_ref().is_none_or(|plan| plan.tiers.is_cramped)
+    }
 }
 
 /// How decoding's speed at a position would change with another cache: 0.9 means a tenth slower, and 0 that it does not fit.
@@ -52,11 +55,13 @@ pub(crate) fn ranked<'a>(
         staged.graph.stores.iter().any(|&store| store == Store::Slot || keeping.ring_pages(store).is_some());
     let capacity = Capacity { pages: context.div_ceil(PAGE_TOKENS), slots: if has_slots { parallel } else { 0 } };
     let (units, width) = (Units::of_all(staged, keeping, options.max_kl.is_some()), staged.graph.width);
+    let tables = staged.lookups.iter().map(|&(table, _)| staged.graph.tensor(table));
     let placers = arrangements(target, options).into_iter().map(|(chosen, split)| {
         let cards = chosen.iter().map(|&index| target.cards[index].clone()).collect();
         Placer {
             units: units.clone(),
             width,
+            table_bytes: tables.clone().map(|table| table.layout.matrix_bytes(table.rows, table.cols) as f64).sum(),
             keeping,
             chunk: PREFILL_ROWS,
             profile,
@@ -76,21 +81,13 @@ pub(crate) fn ranked<'a>(
             sharing.all(|(card, o)| plan.host_weights_and_cache() as u64 + o <= card.budget_bytes)
         };
         let Some(plan) = placer.place(&overheads).filter(has_shared_room) else {
-            return Candidate {
-                placer,
-                plan: None,
-                decode_seconds: f64::INFINITY,
-                seconds: f64::INFINITY,
-                has_host_room: false,
-            };
+            return Candidate { placer, plan: None, decode_seconds: f64::INFINITY, seconds: f64::INFINITY };
         };
-        let (decode_seconds, taken) = (plan.decode_seconds(), plan.host_weights_and_cache());
-        let has_host_room = target.host.memory_bytes.is_none_or(|memory| taken <= HOST_SHARE * memory as f64);
+        let decode_seconds = plan.decode_seconds();
         Candidate {
             placer,
             decode_seconds,
             seconds: decode_seconds + PROMPT_TOKENS / plan.prefill_tps(PREFILL_ROWS),
-            has_host_room,
             plan: Some(plan),
         }
     };

@@ -7,7 +7,7 @@ const LONG_CHUNKS: [usize; 4] = [8_192, 4_096, 2_048, 1_024];
 const LEAST_COLD_BYTES: f64 = (128 << 20) as f64;
 /// A request that arrives during a chunk waits for its end.
 const LONGEST_SECONDS: f64 = 5.0;
-/// A chunk may take longer, while its link is busy for over this share of it.
+/// A chunk may take longer, while its link or the disk is busy for over this share of it.
 const LINK_BOUND: f64 = 1.0 / 3.0;
 
 impl Plan {
@@ -30,9 +30,10 @@ impl Plan {
         if cold < LEAST_COLD_BYTES || !self.allows_long_chunks() {
             return vec![];
         }
+        let reading: f64 = self.body().iter().map(|stage| self.reading_seconds(stage, 1.0)).sum();
         let suits = |&rows: &usize| {
             let seconds = self.chunk_seconds(self.body().len(), rows, rows / 2);
-            rows <= self.capacity.tokens() && seconds <= LONGEST_SECONDS.max(cold / links / LINK_BOUND)
+            rows <= self.capacity.tokens() && seconds <= LONGEST_SECONDS.max(reading.max(cold / links) / LINK_BOUND)
         };
         LONG_CHUNKS.into_iter().filter(suits).collect()
     }

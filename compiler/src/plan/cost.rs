@@ -43,12 +43,13 @@ enum Limit {
     Link(usize),
     Cpu,
     Bus,
+    Disk,
     Latency,
 }
 
 /// How often a wanted expert is resident, when this share of them is. In an adaptive cache, each resident expert is this
 /// many times as likely to be wanted as another. That was fitted to Granite's routing; see docs/experts.md.
-fn hit_rate(resident: f64, adapts: bool) -> f64 {
+pub(super) fn hit_rate(resident: f64, adapts: bool) -> f64 {
     const ODDS: f64 = 3.3;
     if adapts { ODDS * resident / (ODDS * resident + 1.0 - resident) } else { resident }
 }
@@ -89,6 +90,7 @@ impl Plan {
             Limit::Link(gpu) => format!("the link of gpu{}", self.chosen[gpu]),
             Limit::Cpu => "the CPU's reads".into(),
             Limit::Bus => "the host's memory".into(),
+            Limit::Disk => "the disk".into(),
             Limit::Latency => "launches and exchanges".into(),
         }
     }
@@ -109,6 +111,7 @@ impl Plan {
             *costs.entry(Limit::Latency).or_default() += exchanges as f64 * EXCHANGE_SECONDS + launching;
             (holders, before) = (&placement.gpus, seconds);
         }
+        costs.insert(Limit::Disk, self.disk_seconds(costs.values().sum(), 1.0 + EXPERTS_ROW_COST * (rows - 1) as f64));
         costs
     }
 
@@ -145,8 +148,10 @@ impl Plan {
             if cached > 0 {
                 let hits = hit_rate(hot as f64 / (hot + cached) as f64, self.streams);
                 let missed = units.traffic(hot + cached) * (1.0 - hits);
-                let (fetched, computing) =
-                    (missed * self.link_share(gpu, placement), card.seconds(units, hot + cached) + CACHE_SECONDS);
+                let (fetched, computing) = (
+                    missed * self.link_share(gpu, placement).min(1.0 - self.tiers.unpinned),
+                    card.seconds(units, hot + cached) + CACHE_SECONDS,
+                );
                 // Misses are known only once the router has run, so the link has no head start on them.
                 let waiting =
                     UNEVEN_MISSES * f64::max(fetched / link, (missed - fetched) / self.host.bytes_per_second());

@@ -69,7 +69,14 @@ impl Plan {
         // Few sizes keep the kernels the same when the machine's figures change a little.
         let rows = (cheap / LEAST_VOCABULARY).max(1) * LEAST_VOCABULARY;
         stages.push(first(units, rows.min(at_hand).min(units.total)));
-        let plan = Self { width: draft.width, lookahead: None, sparsity: None, stages, ..self.clone() };
+        let plan = Self {
+            width: draft.width,
+            lookahead: None,
+            sparsity: None,
+            tiers: Default::default(),
+            stages,
+            ..self.clone()
+        };
         let keeps_states = draft.entry.state().is_some() && staged.graph.drafter_stores();
         Some(Self { draft: Some(Box::new(DraftPlan { plan, keeps_states })), ..self })
     }

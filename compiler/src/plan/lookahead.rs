@@ -1,4 +1,4 @@
-//! Decides whether to swap experts in a layer ahead, by pricing the trials in the profile.
+//! Decides whether to fetch or to read experts a layer ahead, by pricing the trials in the profile.
 
 use std::str::FromStr;
 
@@ -50,7 +50,7 @@ impl Predictor {
             return Err(CompileError::Option(message.into()));
         }
         if matches!(self, Self::On | Self::Router) && plan.lookahead.is_none() {
-            tracing::warn!("this plan fetches no experts into a cache, so the predictor has none to swap in early");
+            tracing::warn!("this plan fetches no experts and reads none from disk, so the predictor has no use");
         }
         Ok(())
     }
@@ -73,7 +73,12 @@ impl Plan {
         };
         let forced = |guesser| best(Some(guesser)).map_or(Lookahead { guesser, most: 1 }, |(way, _)| way);
         let has_cache = self.stages.iter().any(|stage| stage.gpus.iter().any(|&gpu| self.adapts(gpu, stage)));
+        let for_disk = |guesser| Some(Lookahead { guesser, most: 0 });
+        let reads_disk = self.tiers.absent_experts > 0.0 && self.disk_bytes() > 0.0;
         let lookahead = match predictor {
+            Predictor::Auto if reads_disk => for_disk(best_for_disk(trials, 1.0 - self.tiers.absent_experts)),
+            Predictor::On if reads_disk => for_disk(Guesser::Mlp),
+            Predictor::Router if reads_disk => for_disk(Guesser::Router),
             _ if !has_cache => None,
             Predictor::Auto => {
                 best(None).filter(|&(_, gain)| gain > LEAST_GAIN * self.decode_seconds()).map(|(way, _)| way)
@@ -101,6 +106,13 @@ impl Plan {
         // The first layer has none before it.
         self.stages.windows(2).skip(1).filter_map(saved).sum()
     }
+}
+
+/// The one whose surest guesses leave the fewest misses. Without trials it is the router, which needs no profile.
+fn best_for_disk(trials: &[Trial], held: f64) -> Guesser {
+    let [mlp, router] =
+        [Guesser::Mlp, Guesser::Router].map(|guesser| interpolated(trials, Some((guesser, 2)), held)[0]);
+    if mlp < router { Guesser::Mlp } else { Guesser::Router }
 }
 
 /// The experts missed and swapped in early with this share resident. With all resident there are none.

@@ -10,6 +10,7 @@ mod lookahead;
 mod place;
 mod prefill;
 mod rates;
+mod tiers;
 mod units;
 
 use std::str::FromStr;
@@ -23,6 +24,7 @@ pub(crate) use draft::{ACCEPTANCE, DraftPlan};
 use kernels_ir::table::PAGE_TOKENS;
 pub use lookahead::Predictor;
 pub(crate) use place::{PIECE_BYTES, Placer};
+use tiers::Tiers;
 pub(crate) use units::{Context, Keeping, Kind, Units};
 
 use crate::pack::{Runs, count, joined};
@@ -52,7 +54,8 @@ pub(crate) struct Plan {
     pub width: usize,
     /// Whether cold weights cross the links while decoding.
     pub streams: bool,
-    /// How experts are swapped in a layer ahead, if they are.
+    pub tiers: Tiers,
+    /// How experts are guessed a layer ahead, if they are.
     pub lookahead: Option<Lookahead>,
     /// With this, the CPU skips some of the work of dense FFNs.
     pub sparsity: Option<Sparsity>,
@@ -66,7 +69,7 @@ pub(crate) struct Plan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Lookahead {
     pub guesser: Guesser,
-    /// The most experts that a layer swaps in early in a step.
+    /// The most experts that a layer swaps in early in a step. With none, the host reads the guesses from disk.
     pub most: usize,
 }
 
@@ -152,13 +155,15 @@ impl Plan {
             capacity: Capacity { pages: tokens.div_ceil(PAGE_TOKENS), slots: self.capacity.slots.min(1) },
             sparsity: self.sparsity.clone().filter(|_| skipping),
             stages: self.stages.iter().map(place).collect(),
+            tiers: Tiers::default(),
+            lookahead: None,
             draft: None,
             placed_bytes: vec![],
             ..self.clone()
         }
     }
 
-    /// The host memory that decoding keeps busy. A card that shares it counts too.
+    /// The host memory that decoding keeps busy, with that of a card that shares it.
     pub fn host_weights_and_cache(&self) -> f64 {
         let on_host = |site: Site| !matches!(site, Site::Gpu(gpu) if !self.cards[gpu].shares_memory);
         let taken = |placement: &Placement| {

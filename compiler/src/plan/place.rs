@@ -9,12 +9,16 @@ use crate::{Card, Host, Options, Profile};
 
 /// Cold weights cross the link in pieces of at most this size, so that the two staging slots stay small.
 pub(crate) const PIECE_BYTES: f64 = (32 << 20) as f64;
+/// The most of what may be pinned that goes to dense weights which every token fetches.
+const STREAMED_SHARE: f64 = 0.75;
 
 #[derive(Clone)]
 pub(crate) struct Placer<'a> {
     /// For each stage, the head last.
     pub units: Vec<Units>,
     pub width: usize,
+    /// Of the tables that tokens are looked up in.
+    pub table_bytes: f64,
     pub keeping: Keeping,
     pub chunk: usize,
     pub profile: Option<&'a Profile>,
@@ -70,7 +74,7 @@ impl Placer<'_> {
         let placed_bytes = (0..room.len()).map(|gpu| self.placed(&stages, gpu) as u64).collect();
         let stages = stages.into_iter().map(|stage| stage.placement).collect();
         let Self { chosen, cards, host, split, capacity, keeping, chunk, width, .. } = self.clone();
-        Some(Plan {
+        let plan = Plan {
             chosen,
             cards,
             host,
@@ -85,7 +89,9 @@ impl Placer<'_> {
             stages,
             draft: None,
             placed_bytes,
-        })
+            tiers: Default::default(),
+        };
+        Some(plan.with_tiers(self.options, self.table_bytes))
     }
 
     fn sparsity(&self) -> Option<Sparsity> {
@@ -178,6 +184,10 @@ impl Placer<'_> {
             sparsity.time_fraction()
         });
         let (mut owed, mut head_start) = (vec![0.0; room.len()], 0.0);
+        // Only what is pinned can cross a link without the CPU's help.
+        let streams = stages.iter().filter(divisible).map(|stage| stage.placement.gpus.len()).sum::<usize>() as f64;
+        let most_streamed =
+            self.host.pin_limit().map_or(f64::INFINITY, |limit| STREAMED_SHARE * limit as f64 / streams);
         for stage in stages {
             let (units, gpus) = (stage.units, stage.placement.gpus.clone());
             let Some(&first_gpu) = gpus.first() else { continue };
@@ -223,8 +233,11 @@ impl Placer<'_> {
             let cpu = self.host.bytes_per_second() / time_fraction;
             let link_seconds = (bytes(&left) + head_start * cpu) / (links + cpu);
             for &gpu in gpus.iter().filter(|_| self.options.stream) {
-                let deals = link_seconds * self.cards[gpu].link_gbps * 1e9 / units.weights(units.deal * units.granule);
-                sites.push((Site::Streamed(gpu), left.split_off(left.len().saturating_sub(deals.round() as usize))));
+                let deal_bytes = units.weights(units.deal * units.granule);
+                let deals = (link_seconds * self.cards[gpu].link_gbps * 1e9 / deal_bytes)
+                    .round()
+                    .min(most_streamed / deal_bytes);
+                sites.push((Site::Streamed(gpu), left.split_off(left.len().saturating_sub(deals as usize))));
             }
             sites.push((Site::Cpu, left));
             for (site, deals) in sites.into_iter().filter(|(_, deals)| !deals.is_empty()) {

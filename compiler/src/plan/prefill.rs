@@ -123,14 +123,23 @@ impl Plan {
             let share = (count(&placement.at(Site::Gpu(gpu))) as f64 + cold) / units.total as f64;
             // The rows' way to the host is in the CPU's costs, so this is their sums' way back.
             let hand_off = if cpu_helps { rows_bytes / link + HAND_OFF_SECONDS } else { 0.0 };
-            f64::max(card.prefill_seconds(&units, share, [rows, position], self.width), crossing / link) + hand_off
+            let carrying = f64::max(crossing / link, sharing * self.passing_seconds(crossing));
+            f64::max(card.prefill_seconds(&units, share, [rows, position], self.width), carrying) + hand_off
         };
         let floats =
             (FLOAT_SLOWDOWN - 1.0) * units.float_products + FLOAT_SLOWDOWN * units.attention_products(position);
         let skipping = self.sparsity_at(&units, Site::Cpu).map_or(0.0, |_| count(&placement.at(Site::Cpu)) as f64);
         let products = units.products * (1.0 + (SKIPPING_SLOWDOWN - 1.0) * skipping / units.total as f64);
         let on_cpu = rows as f64 * (products + floats) / self.cpu_products_per_second();
-        placement.gpus.iter().map(on_gpu).reduce(f64::max).unwrap_or(on_cpu)
+        let needed = match units.kind {
+            Kind::Experts { used } if rows < PREFILL_ROWS => {
+                fetched_experts(units.total, (rows * used) as f64 / units.total as f64, None) as f64
+                    / units.total as f64
+            }
+            _ => 1.0,
+        };
+        let reading = self.reading_seconds(placement, needed) - head_start;
+        placement.gpus.iter().map(on_gpu).reduce(f64::max).unwrap_or(on_cpu).max(reading)
     }
 }
 

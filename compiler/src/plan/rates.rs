@@ -38,6 +38,11 @@ impl Card {
             false => 360e9 / (1.0 + 0.1 * units.halved_share),
         };
         let attention = if self.has_tensor_cores() && is_narrow { 900e9 } else { 140e9 };
+        let attention = if matches!(units.context, Context::Attention { is_sparse: true, .. }) {
+            0.3 * attention
+        } else {
+            attention
+        };
         Rates { coded: self.pace() * coded, float: self.pace() * 100e9, attention: self.pace() * attention }
     }
 

@@ -72,6 +72,8 @@ pub(crate) enum Context {
         head_width: usize,
         entry_bytes: f64,
         window: usize,
+        /// Whether the rows of a prompt see different positions, and so share no reads.
+        is_sparse: bool,
     },
     /// It updates a matrix of so many floats for each head.
     Scan {
@@ -129,6 +131,14 @@ impl Units {
                 }
                 Work::Dense(mlp) => Self::of_dense(graph, mlp.ffn, by_neuron),
                 Work::Experts(experts) => Self::of_experts(graph, experts),
+                Work::Blend(op) => {
+                    Self::resident(graph, &Vec::from_iter([op.down, op.up].into_iter().chain(op.inject)), 1, 1, 5)
+                }
+                Work::Recall(op, _) => {
+                    let taps = graph.tensor(op.taps);
+                    let state_bytes = (4 * taps.rows * ((taps.cols - 1) * op.dilation + MAX_GUESSES)) as f64;
+                    Self { state_bytes, ..Self::resident(graph, &[op.key, op.value], 1, 1, 9) }
+                }
             };
             Self { layer: stage.layer, launches: units.launches + stage.after.len(), ..units }
         };
@@ -191,11 +201,14 @@ impl Units {
             Core::Attend(op) => {
                 let store = graph.store(op.store);
                 let granule = granule(store.heads(), op.heads / store.heads() * op.head_width);
-                Self::resident(graph, &tensors, store.heads(), granule, 6).with_cache(
+                let units = Self::resident(graph, &tensors, store.heads(), granule, 6).with_cache(
                     store,
                     [op.heads, op.head_width],
                     keeping,
-                )
+                );
+                op.indexer.map_or(units, |indexer| {
+                    units.with_indexer(indexer.budget, graph.tensor(indexer.norms[1].weight).cols)
+                })
             }
             // Every head reads the one latent, so dividing them would copy it.
             Core::Latent(op, _) => Self::resident(graph, &[&tensors[..], &[op.absorb, op.expand]].concat(), 1, 1, 14)
@@ -225,11 +238,28 @@ impl Units {
 
     fn with_cache(self, store: Store, [heads, head_width]: [usize; 2], keeping: Keeping) -> Self {
         let entry_bytes = keeping.kv.entry_bytes(head_width) as f64;
-        let context =
-            Context::Attention { heads, head_width, entry_bytes, window: store.window().unwrap_or(usize::MAX) };
+        let context = Context::Attention {
+            heads,
+            head_width,
+            entry_bytes,
+            window: store.window().unwrap_or(usize::MAX),
+            is_sparse: false,
+        };
         match keeping.ring_pages(store) {
             Some(pages) => Self { state_bytes: entry_bytes * (pages * PAGE_TOKENS) as f64, context, ..self },
             None => Self { cache_bytes: entry_bytes, context, ..self },
+        }
+    }
+
+    /// Scoring the blocks takes too little to count.
+    fn with_indexer(mut self, budget: usize, key_width: usize) -> Self {
+        if let Context::Attention { window, is_sparse, .. } = &mut self.context {
+            (*window, *is_sparse) = (budget, true);
+        }
+        Self {
+            cache_bytes: self.cache_bytes + (2 * key_width) as f64 / self.total as f64,
+            launches: self.launches + 6,
+            ..self
         }
     }
 

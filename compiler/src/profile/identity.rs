@@ -33,7 +33,7 @@ pub(crate) fn blank(model: &Model) -> Profile {
     for Profiled { mlp, norm, .. } in profiled(graph).step_by(every) {
         let gate = mlp.ffn.gate;
         identity.weights.extend([0, graph.tensor(gate).rows / 2].into_iter().flat_map(|row| start_of(gate, row)));
-        identity.norms.extend(start_of(norm.weight, 0));
+        identity.norms.extend(norm.into_iter().flat_map(|norm| start_of(norm.weight, 0)));
     }
     let layers = profiled(graph).map(|one| Layer {
         number: one.layer,

@@ -39,9 +39,9 @@ pub(crate) struct Profiled<'a> {
     pub layer: usize,
     pub mlp: &'a graph::Mlp,
     /// Of its input.
-    pub norm: Norm,
+    pub norm: Option<Norm>,
     /// For experts: how they are chosen, the matrix that scores them, and the norm of that one's input.
-    pub router: Option<(&'a Route, TensorId, Norm)>,
+    pub router: Option<(&'a Route, TensorId, Option<Norm>)>,
     /// Its neurons or experts.
     pub count: usize,
 }
@@ -55,7 +55,7 @@ pub(crate) fn profiled(graph: &Graph) -> impl Iterator<Item = Profiled<'_>> {
         let dense = Profiled {
             layer: node.layer,
             mlp,
-            norm: norm_of(node)?,
+            norm: norm_of(node),
             router: None,
             count: graph.tensor(mlp.ffn.down).cols,
         };
@@ -65,7 +65,7 @@ pub(crate) fn profiled(graph: &Graph) -> impl Iterator<Item = Profiled<'_>> {
         let weights = entry.node(*node.inputs.get(1)?);
         let scores = entry.node(weights.inputs[0]);
         let (Op::Route(route), &Op::Linear(router)) = (&weights.op, &scores.op) else { return None };
-        Some(Profiled { router: Some((route, router, norm_of(scores)?)), count: route.count, ..dense })
+        Some(Profiled { router: Some((route, router, norm_of(scores))), count: route.count, ..dense })
     })
 }
 

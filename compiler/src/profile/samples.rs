@@ -37,7 +37,7 @@ pub(super) struct LayerExamples {
     pub layer: usize,
     /// The layer whose input the predictor reads, and that layer's norm.
     source: usize,
-    pub norm: Norm,
+    pub norm: Option<Norm>,
     pub training: Examples,
     pub held_out: Examples,
     /// For neurons, it is taken from the first passage.
@@ -102,7 +102,7 @@ impl<'a> Samples<'a> {
             // The second is held out, so that even two passages give a test.
             let set = if self.kept % HELD_OUT == 2 { &mut examples.held_out } else { &mut examples.training };
             for (input, strengths) in inputs.chunks(padded(width)).zip(strengths.chunks(count)) {
-                set.push(&input[..width], examples.norm.epsilon, strengths, threshold);
+                set.push(&input[..width], examples.norm.map(|norm| norm.epsilon), strengths, threshold);
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use artifact::profile::{Predictor, Profile, Recall};
 use models::Model;
+use models::graph::Norm;
 use models::predictor::{self, Examples, largest, multiply};
 use models::reference::ranking;
 use rayon::prelude::*;
@@ -45,7 +46,9 @@ fn fit(
     LayerExamples { layer, norm, training, held_out, .. }: &LayerExamples,
 ) -> (Predictor, Option<Trace>) {
     let Profiled { router, count, .. } = profiled(&model.graph).nth(*layer).expect("the examples are of this model");
-    let (norm, rates) = (model.read_floats(norm.weight), training.rates());
+    let weights_of =
+        |norm: Option<Norm>| norm.map_or_else(|| vec![1.0; model.graph.width], |norm| model.read_floats(norm.weight));
+    let (norm, rates) = (weights_of(*norm), training.rates());
     let mlp = predictor::train(training, &norm);
     let is_dense = router.is_none();
     let rows: Vec<usize> =
@@ -63,7 +66,7 @@ fn fit(
     };
     let (by_mlp, by_rate) = (guesses(&|row| mlp.scores(&held_out.input(row, &norm))), guesses(&|_| rates.clone()));
     let by_router = router.map(|(route, router, own_norm)| {
-        let (router, own_norm) = (model.read_floats(router), model.read_floats(own_norm.weight));
+        let (router, own_norm) = (model.read_floats(router), weights_of(own_norm));
         let rank = ranking(model, route);
         guesses(&|row| rank(&multiply(&router, &held_out.input(row, &own_norm))))
     });

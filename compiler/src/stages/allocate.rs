@@ -19,6 +19,7 @@ pub(super) fn allocate(staged: &mut Staged<'_>) {
         result: chain.result,
     };
     let given = staged.lookups.iter().map(|&(_, result)| result).chain(staged.entry.state());
+    let given = given.chain(staged.grams.iter().map(|&(_, result)| result));
     let given = given.map(|result| Event { reads: vec![], overwrites: vec![], result });
     let mut events: Vec<Event> = given.chain(staged.opening.iter().map(of_chain)).collect();
     let (head, body) = staged.stages.split_last().expect("there is a head");
@@ -32,7 +33,7 @@ pub(super) fn allocate(staged: &mut Staged<'_>) {
     }
     let mut last_use = vec![0; staged.widths.len()];
     events.iter().enumerate().for_each(|(time, event)| event.reads.iter().for_each(|value| last_use[value.0] = time));
-    last_use[head.input.value.0] = events.len();
+    head.operands().for_each(|value| last_use[value.0] = events.len());
 
     staged.buffer_of = vec![None; staged.widths.len()];
     // For each buffer, the last use of its latest value.

@@ -69,11 +69,17 @@ fn chain_to(graph: &Graph, entry: &Entry, result: ValueId, uses: &mut [Use]) -> 
         let node = entry.node(value);
         let (link, next) = match (&node.op, &node.inputs[..]) {
             _ if slice_start(&node.op).is_some() || value != result && uses[value.0] != Use::Once => break,
+            // A chain has one width, but for its source.
+            _ if matches!(links.last(), Some(Link::Map(Pointwise::Repeat(_), _))) => break,
             // One kernel's norms have one width.
             (&Op::Norm(norm), &[x]) if norm_run.is_none_or(|run| run == graph.tensor(norm.weight).cols) => {
                 norm_run = Some(graph.tensor(norm.weight).cols);
                 (Link::Norm(norm), x)
             }
+            (&Op::Map(map @ Pointwise::NormEach { run, .. }), &[x]) => match norm_run.replace(run) {
+                Some(other) if other != run => break,
+                _ => (Link::Map(map, None), x),
+            },
             (Op::Map(Pointwise::Add), &[x, y]) => (Link::Map(Pointwise::Add, Some(operand(entry, x.min(y)))), x.max(y)),
             (&Op::Map(map), &[x, ref other @ ..]) => (Link::Map(map, other.first().map(|&y| operand(entry, y))), x),
             _ => break,
@@ -111,6 +117,7 @@ fn fuse_sums(staged: &mut Staged<'_>) {
             };
             if let Some(&Link::Map(Pointwise::Add, Some(Operand { value: onto, .. }))) = first.links.first()
                 && first.source.value == stage.result
+                && !matches!(stage.work, Work::Blend(_))
                 && is_last_use(onto)
                 && is_last_use(stage.result)
             {

@@ -45,9 +45,11 @@ pub(super) fn group(entry: &Entry) -> Result<(Lookups, Vec<Stage<'_>>), CompileE
                 }
                 (input, Work::Experts(Experts { mlp, route, router, routed }))
             }
+            (Op::Blend(op), &[x]) => (Input::plain(x), Work::Blend(op)),
+            (Op::Recall(op), &[x, grams]) => (Input::plain(x), Work::Recall(op, grams)),
             _ => continue,
         };
-        stages.push(Stage { layer: node.layer, input, work, result, onto: None, after: vec![] });
+        stages.push(Stage { layer: node.layer, input, work, result, onto: None, after: vec![], keeps: None });
     }
     Ok((lookups, stages))
 }
@@ -80,11 +82,14 @@ fn product(entry: &Entry, value: ValueId) -> (TensorId, Input) {
 fn input_of(entry: &Entry, value: ValueId) -> Input {
     let node = entry.node(value);
     match node.op {
-        Op::Norm(norm) => Input { value: node.inputs[0], norm: Some(norm), factor: 1.0 },
+        Op::Norm(norm) => Input { norm: Some(norm), ..Input::plain(node.inputs[0]) },
+        Op::Map(Pointwise::Slice { start, width }) => {
+            Input { part: Some([start, width]), ..Input::plain(node.inputs[0]) }
+        }
         Op::Map(Pointwise::Scale(factor)) if entry.norm_behind(value).is_some() => {
             let normed = input_of(entry, node.inputs[0]);
             Input { factor: factor * normed.factor, ..normed }
         }
-        _ => Input { value, norm: None, factor: 1.0 },
+        _ => Input::plain(value),
     }
 }

@@ -10,7 +10,8 @@ mod group;
 use std::ops::Range;
 
 use models::graph::{
-    Attend, Conv, Entry, Graph, Latent, Mlp, Norm, Pointwise, Route, Scan, StoreId, TensorId, ValueId,
+    Attend, Blend, Conv, Entry, Grams, Graph, Latent, Mlp, Norm, Op, Pointwise, Recall, Route, Scan, StoreId, TensorId,
+    ValueId,
 };
 
 use crate::CompileError;
@@ -27,6 +28,7 @@ pub(crate) struct Staged<'a> {
     pub widths: Vec<usize>,
     /// The host runs these first, and then the `opening`.
     pub lookups: Vec<(TensorId, ValueId)>,
+    pub grams: Vec<(&'a Grams, ValueId)>,
     pub opening: Vec<Chain>,
     /// The last is the head. Its chain, if it has one, treats each logit on its own.
     pub stages: Vec<Stage<'a>>,
@@ -44,12 +46,16 @@ pub(crate) struct Stage<'a> {
     /// A value that nothing later reads. The stage adds to it, and the sum is the result.
     pub onto: Option<ValueId>,
     pub after: Vec<Chain>,
+    /// For the head: the streams that a drafter beside it goes on from.
+    pub keeps: Option<ValueId>,
 }
 
 /// What a stage's first matrices read. Each device makes it from the value, in the form that they need.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Input {
     pub value: ValueId,
+    /// The first of its channels and their number, if not all are read.
+    pub part: Option<[usize; 2]>,
     pub norm: Option<Norm>,
     /// Comes after the norm.
     pub factor: f32,
@@ -65,6 +71,9 @@ pub(crate) enum Work<'a> {
     },
     Dense(&'a Mlp),
     Experts(Experts<'a>),
+    Blend(&'a Blend),
+    /// With the value of its n-grams.
+    Recall(&'a Recall, ValueId),
 }
 
 #[derive(Clone, Copy)]
@@ -104,6 +113,8 @@ pub(crate) enum Link {
     Norm(Norm),
     /// Anything but a slice, with any second input.
     Map(Pointwise, Option<Operand>),
+    /// `x × sigmoid(x)`, which only stages use.
+    Silu,
 }
 
 impl<'a> Staged<'a> {
@@ -122,8 +133,16 @@ impl<'a> Staged<'a> {
         prefix: &'static str,
     ) -> Result<Self, CompileError> {
         let ((lookups, stages), (opening, buffers, buffer_of)) = (group::group(entry)?, Default::default());
+        let grams = entry
+            .values()
+            .filter_map(|(value, node)| if let Op::Grams(op) = &node.op { Some((op, value)) } else { None });
+        let (grams, draft) = (grams.collect(), None);
         let mut staged =
-            Self { graph, entry, width, prefix, draft: None, widths, lookups, opening, stages, buffers, buffer_of };
+            Self { graph, entry, width, prefix, draft, widths, lookups, grams, opening, stages, buffers, buffer_of };
+        let is_drafted = graph.entries.draft.as_ref().is_some_and(|draft| draft.entry.state().is_some());
+        if let Some((head, (streams, 2..))) = staged.stages.last_mut().zip(entry.carried()).filter(|_| is_drafted) {
+            head.keeps = Some(streams);
+        }
         fuse::fuse(&mut staged)?;
         allocate::allocate(&mut staged);
         Ok(staged)
@@ -135,6 +154,20 @@ impl<'a> Staged<'a> {
             unreachable!("the head is a product")
         };
         (stage, matrix)
+    }
+
+    /// What a drafter goes on from.
+    pub fn carried(&self) -> Input {
+        let head = self.head().0;
+        head.keeps.map_or(head.input, Input::plain)
+    }
+
+    /// Whether some attention sees only chosen blocks.
+    pub fn has_indexer(&self) -> bool {
+        let is_indexed = |stage: &Stage<'_>| {
+            matches!(stage.work, Work::Mixer { core: Core::Attend(Attend { indexer: Some(_), .. }), .. })
+        };
+        self.stages.iter().any(is_indexed) || self.draft.as_ref().is_some_and(|draft| draft.has_indexer())
     }
 
     /// The rotations that it uses.
@@ -159,23 +192,29 @@ impl Stage<'_> {
         let second = match self.work {
             Work::Mixer { core: Core::Latent(_, keys), .. } => Some(keys.value),
             Work::Experts(experts) => Some(experts.routed.value),
+            Work::Recall(_, grams) => Some(grams),
             _ => None,
         };
-        [Some(self.input.value), second, self.onto].into_iter().flatten()
+        [Some(self.input.value), second, self.onto, self.keeps].into_iter().flatten()
     }
 
     pub fn store(&self) -> Option<StoreId> {
-        let Work::Mixer { core, .. } = self.work else { return None };
-        Some(match core {
-            Core::Attend(op) => op.store,
-            Core::Latent(op, _) => op.store,
-            Core::Conv(op) => op.store,
-            Core::Scan(op) => op.store,
+        Some(match self.work {
+            Work::Mixer { core: Core::Attend(op), .. } => op.store,
+            Work::Mixer { core: Core::Latent(op, _), .. } => op.store,
+            Work::Mixer { core: Core::Conv(op), .. } => op.store,
+            Work::Mixer { core: Core::Scan(op), .. } => op.store,
+            Work::Recall(op, _) => op.store,
+            _ => return None,
         })
     }
 }
 
 impl Input {
+    pub fn plain(value: ValueId) -> Self {
+        Self { value, part: None, norm: None, factor: 1.0 }
+    }
+
     pub fn links(self) -> Vec<Link> {
         let scale = (self.factor != 1.0).then_some(Link::Map(Pointwise::Scale(self.factor), None));
         self.norm.map(Link::Norm).into_iter().chain(scale).collect()

@@ -13,8 +13,8 @@ use super::names::built_in_card;
 use super::values::{Architecture, Binding, Count, DotProduct, Size, Speed, Subgroup};
 use super::{Card, Host, Measurement, PLAIN_CORES, Target};
 
-/// The second has `multiply_gops`. A file without that is written as the first.
-const VERSION: i64 = 2;
+/// The second has `multiply_gops`, and the third `pinned` and `disk_gbps`. A file is written as the first that has its keys.
+const VERSION: i64 = 3;
 const MAX_FILE_MIB: u64 = 1;
 /// The built-in cards are one file, so this is well above the cards of a target.
 const MAX_GPU_TABLES: usize = 128;
@@ -38,6 +38,8 @@ struct HostTable {
     read_gbps: Option<Speed>,
     bus_gbps: Option<Speed>,
     multiply_gops: Option<Speed>,
+    pinned: Option<Size>,
+    disk_gbps: Option<Speed>,
 }
 
 #[derive(Deserialize)]
@@ -99,6 +101,8 @@ pub(super) fn parse(text: &str) -> Result<Description, String> {
         bus_gbps: stated.bus_gbps.map_or(estimate.bus_gbps, |speed| speed.0),
         multiply_gops: stated.multiply_gops.map(|speed| speed.0),
         memory_bytes: stated.memory.map(|size| size.0).or(estimate.memory_bytes),
+        pinned_bytes: stated.pinned.map(|size| size.0),
+        disk_gbps: stated.disk_gbps.map(|speed| speed.0),
     };
     Ok(Description { cores, host, cards })
 }
@@ -208,8 +212,9 @@ fn shown(text: &str) -> String {
 }
 
 pub(super) fn write(target: &Target, cores: Option<usize>) -> String {
-    let Host { read_gbps, bus_gbps, multiply_gops, memory_bytes } = target.host;
-    let version = if multiply_gops.is_some() { VERSION } else { 1 };
+    let Host { read_gbps, bus_gbps, multiply_gops, memory_bytes, pinned_bytes, disk_gbps } = target.host;
+    let version =
+        if pinned_bytes.is_some() || disk_gbps.is_some() { VERSION } else { 1 + i64::from(multiply_gops.is_some()) };
     let cores = cores.map(|cores| format!("cores = {cores}\n")).unwrap_or_default();
     let mut text = format!("version = {version}\n\n[host]\n{cores}read_gbps = {read_gbps:?}\n");
     if bus_gbps.is_finite() {
@@ -220,6 +225,12 @@ pub(super) fn write(target: &Target, cores: Option<usize>) -> String {
     }
     if let Some(bytes) = memory_bytes {
         text += &format!("memory = \"{}MiB\"\n", bytes >> 20);
+    }
+    if let Some(bytes) = pinned_bytes {
+        text += &format!("pinned = \"{}MiB\"\n", bytes >> 20);
+    }
+    if let Some(gbps) = disk_gbps {
+        text += &format!("disk_gbps = {gbps:?}\n");
     }
     for card in &target.cards {
         let Card { name, processors, budget_bytes, memory_gbps, link_gbps, shares_memory, .. } = card;
@@ -291,7 +302,7 @@ mod tests {
             ("12.0", "nan", "positive number"),
             ("1050ti", " ", "needs a name"),
             ("1050ti", "voodoo", "needs architecture"),
-            ("[host]", "Version = 3\n[new]", "upgrade"),
+            ("[host]", "Version = 4\n[new]", "upgrade"),
             (PLAIN, "", "no [host]"),
         ] {
             let message = parse(&PLAIN.replace(from, to)).unwrap_err();

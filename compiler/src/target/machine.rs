@@ -64,7 +64,8 @@ impl Machine {
         let cores = system::physical_cores();
         let mut target = self.rated(cores, &[]);
         if let Some((_, kept)) = self.kept().filter(|(_, kept)| kept.cores == Some(cores)) {
-            (target.host.read_gbps, target.host.multiply_gops) = (kept.host.read_gbps, kept.host.multiply_gops);
+            let Host { read_gbps, multiply_gops, disk_gbps, .. } = kept.host;
+            target.host = Host { read_gbps, multiply_gops, disk_gbps, ..target.host };
         }
         target
     }
@@ -84,15 +85,21 @@ impl Machine {
         (!cards.is_empty()).then_some(cards)
     }
 
-    /// Measures this machine's cores and these cards, which takes a few seconds.
-    pub fn measure(&self, cards: &[engine::Card]) -> Result<Measurement, String> {
+    /// Measures this machine's cores, these cards, and the disk of any folder, which takes a few seconds.
+    pub fn measure(&self, cards: &[engine::Card], folder: Option<&Path>) -> Result<Measurement, String> {
         let cores = system::physical_cores();
         let (mut target, speeds) = (self.rated(cores, cards), engine::measure(cores, cards)?);
         let rounded = |gbps: f64| ((gbps * 10.0).round() / 10.0).max(0.1);
+        let unmeasured = |why: &String| tracing::warn!("the disk's speed is estimated, since {why}");
         target.host = Host {
             read_gbps: rounded(speeds.read_gbps),
             bus_gbps: speeds.bus_gbps.map_or(f64::INFINITY, rounded),
             multiply_gops: Some(rounded(multiplying::measure(cores).map_err(|error| error.to_string())?)),
+            pinned_bytes: speeds.pinned_bytes.or(target.host.pinned_bytes),
+            disk_gbps: folder
+                .map(engine::measure_disk)
+                .and_then(|outcome| outcome.inspect_err(unmeasured).ok())
+                .map(rounded),
             ..target.host
         };
         for (card, speeds) in target.cards.iter_mut().zip(speeds.cards) {
@@ -112,7 +119,8 @@ impl Machine {
         }
         tracing::info!("using the speeds that were measured here; `powerinfer doctor` measures them again");
         // The limit on memory is this process's own, and need not be the one that `doctor` ran under.
-        target.host = Host { memory_bytes: target.host.memory_bytes, ..kept.host };
+        let pinned_bytes = kept.host.pin_limit().or(target.host.pinned_bytes);
+        target.host = Host { memory_bytes: target.host.memory_bytes, pinned_bytes, ..kept.host };
         for (card, measured) in target.cards.iter_mut().zip(kept.cards) {
             (card.memory_gbps, card.link_gbps) = (measured.memory_gbps, measured.link_gbps);
         }
@@ -127,11 +135,15 @@ impl Machine {
 
     /// With speeds that are estimated from what the driver and the system tell.
     fn rated(&self, cores: usize, cards: &[engine::Card]) -> Target {
+        // Windows pins at most half of the memory.
+        let divisor = if cards.iter().any(|card| card.has_wddm) { 2 } else { 1 };
         let cards: Vec<Card> = cards.iter().map(|card| self.card(card)).collect();
         let names: Vec<&str> = cards.iter().map(|card| card.name.as_str()).collect();
         let name = if names.is_empty() { "cpu".into() } else { names.join(" + ") };
         let host = Host::beside(&cards, cores);
-        Target { name, host: Host { memory_bytes: host.memory_bytes.or_else(usable_bytes), ..host }, cards }
+        let memory_bytes = host.memory_bytes.or_else(usable_bytes);
+        let pinned_bytes = memory_bytes.filter(|_| !cards.is_empty()).map(|bytes| bytes / divisor);
+        Target { name, host: Host { memory_bytes, pinned_bytes, ..host }, cards }
     }
 
     fn card(&self, found: &engine::Card) -> Card {

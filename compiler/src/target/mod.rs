@@ -63,6 +63,10 @@ pub struct Host {
     pub multiply_gops: Option<f64>,
     /// The machine's memory, where it is known.
     pub memory_bytes: Option<u64>,
+    /// The most of it that the system lets be pinned, where that is known.
+    pub pinned_bytes: Option<u64>,
+    /// What many large reads at once get from the disk that holds artifacts, where that is known.
+    pub disk_gbps: Option<f64>,
 }
 
 impl Host {
@@ -74,6 +78,8 @@ impl Host {
             bus_gbps: shared.map_or(f64::INFINITY, |c| c.memory_gbps),
             multiply_gops: None,
             memory_bytes: shared.map(|card| card.budget_bytes),
+            pinned_bytes: None,
+            disk_gbps: None,
         }
     }
 }

@@ -90,6 +90,7 @@ impl Builder<'_> {
             gated: heads.is_gated,
             sinks: None,
             ramp: heads.ramp,
+            indexer: None,
         };
         let mixed = self.push(Op::Attend(adapt(op)), &inputs);
         self.linear(mixed, "attn_output")

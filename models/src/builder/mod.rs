@@ -78,6 +78,14 @@ impl<'a> Builder<'a> {
         Ok(x)
     }
 
+    /// Lets a layer take tensors that belong to the whole model.
+    pub fn outside_layers<T>(&mut self, take: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let layer = self.layer.take();
+        let taken = take(self);
+        self.layer = layer;
+        taken
+    }
+
     pub fn push(&mut self, op: Op, inputs: &[ValueId]) -> ValueId {
         let layer = self.layer.unwrap_or(self.graph.layer_count().saturating_sub(1));
         self.graph.entries.decode.push(layer, op, inputs)

@@ -13,6 +13,7 @@ mod phi3;
 mod qwen;
 mod qwen35;
 mod qwen3_next;
+mod qwen4;
 
 use crate::builder::Builder;
 use crate::checkpoint::{Checkpoint, StoredTensor};
@@ -25,6 +26,7 @@ const ALL: &[Family] = &[
     qwen::FAMILY,
     qwen35::FAMILY,
     qwen3_next::FAMILY,
+    qwen4::FAMILY,
     gemma3::FAMILY,
     gemma4::FAMILY,
     gemma4_assistant::FAMILY,

@@ -51,6 +51,20 @@ pub const FAMILY: Family = Family {
 
 /// With `groups_heads`, the columns of each DeltaNet's output have the value heads of each key head together.
 pub fn build(g: &mut Builder, groups_heads: bool) -> Result<ValueId> {
+    let heads = prepare(g, groups_heads)?;
+    let x = g.embed()?;
+    let x = g.layers(x, |g, layer, x| {
+        let x = match is_recurrent(g, layer)? {
+            true => g.residual(x, "attn_norm", |g, x| delta_net(g, x, groups_heads, false))?,
+            false => g.residual(x, "attn_norm", |g, x| g.attention(x, &heads))?,
+        };
+        g.residual(x, "post_attention_norm", mlp)
+    })?;
+    g.logits(x, "output_norm")
+}
+
+/// Reads the settings that all the layers share.
+pub fn prepare(g: &mut Builder, groups_heads: bool) -> Result<Heads> {
     let heads = heads(g)?;
     g.graph.yarn_from = Some(g.graph.max_context);
     // A model with few layers may have no DeltaNet.
@@ -60,23 +74,15 @@ pub fn build(g: &mut Builder, groups_heads: bool) -> Result<ValueId> {
     // Ollama states that its value heads are in the order that the graph reads.
     g.settings.expect("ssm.v_head_reordered", !groups_heads)?;
     g.settings.expect_off(&["nextn_predict_layers", "attention.sliding_window"])?;
-    let x = g.embed()?;
-    let x = g.layers(x, |g, layer, x| {
-        let x = match is_recurrent(g, layer)? {
-            true => g.residual(x, "attn_norm", |g, x| delta_net(g, x, groups_heads))?,
-            false => g.residual(x, "attn_norm", |g, x| g.attention(x, &heads))?,
-        };
-        g.residual(x, "post_attention_norm", mlp)
-    })?;
-    g.logits(x, "output_norm")
+    Ok(heads)
 }
 
-fn heads(g: &mut Builder) -> Result<Heads> {
+pub fn heads(g: &mut Builder) -> Result<Heads> {
     Ok(Heads { is_normed: true, is_gated: true, ..g.heads(Rotation::of(Pairs::Halves))? })
 }
 
-/// One more layer of attention. It uses the model's embeddings and output, unless it has its own.
-fn draft(g: &mut Builder, model: &Graph) -> Result<Option<TensorId>> {
+/// The model's output matrix, if a block of this shape can draft for it.
+pub fn output_to_draft_for(g: &Builder, model: &Graph) -> Result<TensorId> {
     let shape = |graph: &Graph| format!("{} of width {}", graph.architecture, graph.width);
     let Some((output, _)) = model.entries.decode.output().filter(|_| shape(&g.graph) == shape(model)) else {
         return Err(ModelError::OtherDrafter(format!(
@@ -85,7 +91,12 @@ fn draft(g: &mut Builder, model: &Graph) -> Result<Option<TensorId>> {
             shape(model)
         )));
     };
-    let heads = heads(g)?;
+    Ok(output)
+}
+
+/// One more layer of attention. It uses the model's embeddings and output, unless it has its own.
+fn draft(g: &mut Builder, model: &Graph) -> Result<Option<TensorId>> {
+    let (output, heads) = (output_to_draft_for(g, model)?, heads(g)?);
     g.last_block(|g| {
         let table = g.optional("nextn.embed_tokens.weight")?.unwrap_or(model.embedding());
         let (token, state) = (g.push(Op::Lookup(table), &[]), g.state());
@@ -101,7 +112,7 @@ fn draft(g: &mut Builder, model: &Graph) -> Result<Option<TensorId>> {
     Ok(None)
 }
 
-fn is_recurrent(g: &mut Builder, layer: usize) -> Result<bool> {
+pub fn is_recurrent(g: &mut Builder, layer: usize) -> Result<bool> {
     let interval = g.settings.count("full_attention_interval")?.unwrap_or(4);
     let listed = g.settings.read("attention.recurrent_layers", |value| match value {
         Value::Integers(flags) => flags.get(layer).map(|&flag| flag != 0),
@@ -115,7 +126,7 @@ fn is_recurrent(g: &mut Builder, layer: usize) -> Result<bool> {
     Ok(listed.or(by_heads).unwrap_or(!(layer + 1).is_multiple_of(interval)))
 }
 
-fn delta_net(g: &mut Builder, x: ValueId, groups_heads: bool) -> Result<ValueId> {
+pub fn delta_net(g: &mut Builder, x: ValueId, groups_heads: bool, has_sigmoid_gate: bool) -> Result<ValueId> {
     // GGUF borrows Mamba's keys for these sizes.
     let value_heads = g.settings.required_count("ssm.time_step_rank")?;
     let values = g.settings.required_count("ssm.inner_size")?;
@@ -136,12 +147,13 @@ fn delta_net(g: &mut Builder, x: ValueId, groups_heads: bool) -> Result<ValueId>
         step_bias: g.tensor("ssm_dt.bias")?,
         norm: g.norm_named("ssm_norm")?,
         groups_heads: groups_heads || g.checkpoint.groups_folded_heads && g.graph.tensor(output).folded,
+        has_sigmoid_gate,
     };
     let scanned = g.push(Op::Scan(scan), &inputs);
     Ok(g.push(Op::Linear(output), &[scanned]))
 }
 
-fn mlp(g: &mut Builder, x: ValueId) -> Result<ValueId> {
+pub fn mlp(g: &mut Builder, x: ValueId) -> Result<ValueId> {
     if g.graph.architecture == "qwen35" {
         g.expect_dense()?;
         return g.mlp(x, Activation::Silu);

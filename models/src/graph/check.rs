@@ -23,6 +23,8 @@ use crate::hadamard::Hadamard;
 
 /// For the rows and the columns of a tensor.
 pub const MAX_DIMENSION: usize = 1 << 22;
+/// For a table of n-grams.
+const MAX_TABLE_ROWS: usize = 1 << 31;
 pub const MAX_HEAD_WIDTH: usize = 1 << 12;
 pub const MAX_LAYERS: usize = 1 << 11;
 /// The sizes that a Hadamard transform's blocks may have.
@@ -55,6 +57,8 @@ macro_rules! ensure_supported {
     };
 }
 
+mod streams;
+
 struct Checker<'a> {
     graph: &'a Graph,
     entry: &'a Entry,
@@ -72,7 +76,16 @@ impl Graph {
 
     /// The width of each value of `decode`, and of any drafter, if the graph is valid.
     pub fn widths(&self) -> Result<[Vec<usize>; 2], ModelError> {
-        self.tensors.iter().try_for_each(check_tensor)?;
+        let tables = self
+            .entries
+            .decode
+            .nodes
+            .iter()
+            .filter_map(|node| if let Op::Grams(op) = &node.op { Some(op.table) } else { None });
+        let tables: Vec<TensorId> = tables.collect();
+        for (tensor, id) in self.tensors.iter().zip(0..) {
+            check_tensor(tensor, if tables.contains(&TensorId(id)) { MAX_TABLE_ROWS } else { MAX_DIMENSION })?;
+        }
         ensure!((1..=u32::MAX as usize).contains(&self.max_context), "its context is {} tokens", self.max_context);
         ensure!(self.rotaries.len() <= MAX_ROTARIES, "it has {} rotations", self.rotaries.len());
         for rotary in &self.rotaries {
@@ -81,6 +94,8 @@ impl Graph {
             ensure!(2 * rotary.frequencies.len() <= MAX_HEAD_WIDTH, "it rotates more channels than a head can have");
         }
         let (entry, written) = (&self.entries.decode, vec![None; self.stores.len()]);
+        let is_lookup = |node: &Node| matches!(node.op, Op::Lookup(_));
+        ensure!(entry.nodes.first().is_none_or(is_lookup), "it does not start from its tokens");
         ensure!(entry.state().is_none(), "only a drafter reads a model's state");
         let mut checker = Checker { graph: self, entry, width: self.width, widths: Vec::new(), written };
         let widths = checker.all()?;
@@ -161,14 +176,18 @@ impl<'a> Checker<'a> {
             !has_folded && !is_folded(output) && !read.any(is_folded),
             "its drafter has a Hadamard transform"
         );
+        let has_grams = draft.entry.nodes.iter().any(|node| matches!(node.op, Op::Grams(_)));
+        ensure_supported!(!has_grams, "its drafter has tables of n-grams");
         if draft.entry.state().is_some() {
-            let is_alike = graph.entries.decode.output().is_some_and(|(_, state)| decoded[state.0] == graph.width);
+            let is_state = |entry: &Entry, widths: &[usize]| {
+                entry.carried().is_some_and(|(state, _)| widths[state.0] == graph.state_width())
+            };
             ensure!(
-                is_alike && (draft.carry.is_some() || widths[carried.0] == graph.width),
+                is_state(&graph.entries.decode, decoded) && (draft.carry.is_some() || is_state(&draft.entry, &widths)),
                 "its drafter's state is misshapen"
             );
         }
-        draft.carry.iter().try_for_each(|&carry| self.shape(carry, graph.width, widths[carried.0]))?;
+        draft.carry.iter().try_for_each(|&carry| self.shape(carry, graph.state_width(), widths[carried.0]))?;
         Ok(widths)
     }
 
@@ -177,7 +196,10 @@ impl<'a> Checker<'a> {
         ensure!(node.inputs.iter().all(|input| input.0 < self.widths.len()), "a value is read before it is made");
         match (&node.op, node.inputs.len()) {
             (&Op::Lookup(table), 0) => Ok(self.known(table)?.cols),
-            (Op::State, 0) => Ok(self.graph.width),
+            (Op::State, 0) => Ok(self.graph.state_width()),
+            (Op::Grams(op), 0) => self.grams(op),
+            (Op::Blend(op), 1) => self.blend(node, op),
+            (Op::Recall(op), 2) => self.recall(node, op),
             (&Op::Norm(norm), 1) => {
                 let width = self.width_of(node, 0);
                 let run = self.known(norm.weight)?.cols;
@@ -188,9 +210,11 @@ impl<'a> Checker<'a> {
                 let rows = self.known(matrix)?.rows;
                 self.shape(matrix, rows, self.width_of(node, 0)).map(|()| rows)
             }
-            (&Op::Map(map @ (Pointwise::Add | Pointwise::Gate(_))), 2) => self.map(node, map),
-            (&Op::Map(map), 1) if !matches!(map, Pointwise::Add | Pointwise::Gate(_)) => self.map(node, map),
-            (Op::Attend(op), 1..=3) => self.attend(node, op),
+            (&Op::Map(map), count) if count == map.inputs() => self.map(node, map),
+            (Op::Attend(op @ Attend { indexer: None, .. }), 1..=3) => self.attend(node, op),
+            (Op::Attend(op @ Attend { indexer: Some(indexer), .. }), 5) => {
+                self.attend(node, op).and_then(|width| self.indexer(node, op, indexer).map(|()| width))
+            }
             (Op::Latent(op), 2) => self.latent(node, op),
             (Op::Conv(op), 1) => self.conv(node, op),
             (Op::Scan(op), 4) => self.scan(node, op),
@@ -218,6 +242,7 @@ impl<'a> Checker<'a> {
 
     fn map(&self, node: &Node, map: Pointwise) -> Checked<usize> {
         let whole = self.width_of(node, 0);
+        let has_runs = |run: usize| run.is_multiple_of(SPAN) && whole.is_multiple_of(run);
         match map {
             Pointwise::Add | Pointwise::Gate(_) => self.input(node, 1, whole)?,
             Pointwise::Scale(number) | Pointwise::SoftCap(number) => {
@@ -230,6 +255,25 @@ impl<'a> Checker<'a> {
                 let is_aligned = start.is_multiple_of(SPAN) && width.is_multiple_of(SPAN);
                 ensure_supported!(is_aligned, "it takes {width} channels of a value, not a multiple of {SPAN}");
                 return Ok(width);
+            }
+            Pointwise::Repeat(times) => {
+                ensure_supported!(
+                    (1..=SPAN).contains(&times) && whole.is_multiple_of(SPAN),
+                    "it has {times} streams of {whole}"
+                );
+                ensure!(whole <= MAX_DIMENSION, "a value of layer {} is {whole} wide", node.layer);
+                return Ok(times * whole);
+            }
+            Pointwise::Weigh { run } => {
+                ensure!(has_runs(run) && whole / run <= self.width_of(node, 1), "its streams lack weights");
+            }
+            Pointwise::NormEach { norm, run } => {
+                ensure!(has_runs(run), "a value of layer {} is not in runs of {run}", node.layer);
+                self.norm(norm, whole)?;
+            }
+            Pointwise::AddAt { start, width } => {
+                self.map(node, Pointwise::Slice { start, width })?;
+                self.input(node, 1, width)?;
             }
         }
         Ok(whole)
@@ -253,7 +297,7 @@ impl<'a> Checker<'a> {
 
     fn attend(&mut self, node: &Node, op: &Attend) -> Checked<usize> {
         let &Attend { heads, head_width, scale, .. } = op;
-        let inputs = node.inputs.len();
+        let inputs = node.inputs.len().min(3);
         ensure!((1..=MAX_HEAD_WIDTH).contains(&head_width), "its heads are {head_width} wide");
         ensure_supported!(head_width.is_multiple_of(2), "its heads are {head_width} wide, which is odd");
         if inputs > 1 {
@@ -413,8 +457,8 @@ pub fn check_expert_count(count: usize) -> Result<(), ModelError> {
     Ok(())
 }
 
-fn check_tensor(Tensor { name, layout, rows, cols, .. }: &Tensor) -> Result<(), ModelError> {
-    let sized = [rows, cols].iter().all(|size| (1..=MAX_DIMENSION).contains(size));
+fn check_tensor(Tensor { name, layout, rows, cols, .. }: &Tensor, most_rows: usize) -> Result<(), ModelError> {
+    let sized = (1..=most_rows).contains(rows) && (1..=MAX_DIMENSION).contains(cols);
     ensure!(sized, "tensor {name:?} is {rows} × {cols}, and each side must be from 1 to {MAX_DIMENSION}");
     if let Layout::Coded(coding) = layout {
         ensure!(coding.is_valid(), "tensor {name:?} has an invalid layout");

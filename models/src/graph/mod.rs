@@ -10,8 +10,8 @@ pub(crate) mod yarn;
 
 use kernels_ir::layout::Layout;
 pub use ops::{
-    Activation, Attend, Conv, Ffn, Latent, Mlp, Norm, Op, Pointwise, Ramp, RotaryId, Route, Scan, Scoring,
-    SharedExpert, StoreId, TensorId, ValueId,
+    Activation, Attend, Blend, Conv, Ffn, Grams, Indexer, Latent, Mlp, Norm, Op, Pointwise, Ramp, Recall, RotaryId,
+    Route, Scan, Scoring, SharedExpert, StoreId, TensorId, ValueId,
 };
 use serde::{Deserialize, Serialize};
 pub use version1::Version1;
@@ -155,6 +155,13 @@ impl Entry {
         self.nodes.iter().rev().find_map(product)
     }
 
+    /// What a drafter goes on from, and in how many streams: the output matrix's input, or the streams that it blends.
+    pub fn carried(&self) -> Option<(ValueId, usize)> {
+        let (_, read) = self.output()?;
+        let Node { op, inputs, .. } = self.node(read);
+        Some(if let Op::Blend(blend) = op { (inputs[0], blend.streams) } else { (read, 1) })
+    }
+
     pub fn state(&self) -> Option<ValueId> {
         self.nodes.iter().position(|node| node.op == Op::State).map(ValueId)
     }
@@ -209,6 +216,11 @@ impl Graph {
             self.rotaries.truncate(draft.first_rotary);
             self.stores.truncate(draft.first_store);
         }
+    }
+
+    /// That of the value which a drafter goes on from.
+    pub fn state_width(&self) -> usize {
+        self.width * self.entries.decode.carried().map_or(1, |(_, streams)| streams)
     }
 
     pub fn layer_count(&self) -> usize {

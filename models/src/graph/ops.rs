@@ -1,5 +1,6 @@
 //! The operations of a graph. Each says what its inputs are, in their order.
 
+use kernels_ir::grams::Hashing;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -30,9 +31,69 @@ pub enum Op {
     Scan(Scan),
     Route(Route),
     Mlp(Mlp),
-    /// For a drafter: what the model's output matrix reads at the row's position. After its first guess, it is the
+    /// For a drafter: the model's [`super::Entry::carried`] value at the row's position. After its first guess, it is the
     /// drafter's own in place of that. It has no input.
     State,
+    Grams(Grams),
+    Blend(Blend),
+    Recall(Recall),
+}
+
+/// The rows of a table that the last few tokens choose, side by side. It has no input.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grams {
+    pub table: TensorId,
+    pub hashing: Hashing,
+}
+
+/// Makes one stream of several, which its input has one after another.
+///
+/// With `n` for the input under [`Pointwise::NormEach`], it is the mean over the streams of
+/// `n × sigmoid(up(silu(down(n) / streams)))`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Blend {
+    pub streams: usize,
+    pub norm: Norm,
+    pub down: TensorId,
+    pub up: TensorId,
+    /// With this the result has one more span, which starts with `2 × sigmoid(inject(n) / streams)`.
+    pub inject: Option<TensorId>,
+}
+
+/// What each of several streams takes from a row of [`Grams`]. It reads the streams, and then that.
+///
+/// With `s` for the product of a stream and its key, both normalised, over the root of their width, the stream takes
+/// `v = value × sigmoid(sign(s) × sqrt(|s|))`. The result is `v + silu(convolve(normalise(v)))`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recall {
+    pub streams: usize,
+    pub key: TensorId,
+    pub value: TensorId,
+    /// For the streams, the keys and `v`, each as [`Pointwise::NormEach`].
+    pub norms: [Norm; 3],
+    /// As a [`Conv`]'s, for tokens that are `dilation` apart.
+    pub taps: TensorId,
+    pub dilation: usize,
+    pub store: StoreId,
+}
+
+/// Lets attention see only the best blocks of tokens, and the last one while it is unfinished.
+///
+/// A block's key is the mean of its tokens', normalised, and turned to its first position. Its score is the sum of its
+/// positive products with the queries, which are normalised and turned too.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Indexer {
+    pub heads: usize,
+    /// In tokens, like the next.
+    pub block: usize,
+    pub budget: usize,
+    /// For a query, and for a key.
+    pub norms: [Norm; 2],
+}
+
+impl Indexer {
+    /// The only size of block that kernels have.
+    pub const BLOCK: usize = 4;
 }
 
 /// `x / sqrt(mean(x²) + epsilon) × weight`, for each run of channels that is as wide as the weight.
@@ -62,6 +123,28 @@ pub enum Pointwise {
         start: usize,
         width: usize,
     },
+    /// Has them all so many times, one after another.
+    Repeat(usize),
+    /// Multiplies each run of so many channels by one channel of the second input, in turn.
+    Weigh {
+        run: usize,
+    },
+    /// Adds the second input to these channels.
+    AddAt {
+        start: usize,
+        width: usize,
+    },
+    /// Normalises each run of so many channels by itself. The weight covers them all.
+    NormEach {
+        norm: Norm,
+        run: usize,
+    },
+}
+
+impl Pointwise {
+    pub fn inputs(self) -> usize {
+        if matches!(self, Self::Add | Self::Gate(_) | Self::Weigh { .. } | Self::AddAt { .. }) { 2 } else { 1 }
+    }
 }
 
 /// How a `gate` acts on an `up`.
@@ -100,6 +183,9 @@ pub struct Attend {
     /// For each head, one more score in its softmax, which has no value.
     pub sinks: Option<TensorId>,
     pub ramp: Option<Ramp>,
+    /// With this, two more inputs follow the values: its queries and its key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub indexer: Option<Indexer>,
 }
 
 /// Multiplies the queries by `1 + slope × ln(1 + floor(position / interval))`.
@@ -158,6 +244,9 @@ pub struct Scan {
     pub norm: Norm,
     /// Whether its result has the value heads of each key head together.
     pub groups_heads: bool,
+    /// Whether the result is multiplied by `sigmoid(gate)` instead.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_sigmoid_gate: bool,
 }
 
 /// Turns a score for each expert into a weight, which is 0 for all but the `used` that rank highest.

@@ -133,6 +133,7 @@ impl Operation {
                     gated,
                     sinks: None,
                     ramp: None,
+                    indexer: None,
                 };
                 between(&[query, key, value], Op::Attend(attend), output)
             }
@@ -163,6 +164,7 @@ impl Operation {
                     step_bias,
                     norm,
                     groups_heads: false,
+                    has_sigmoid_gate: false,
                 };
                 between(&[qkv, gate, beta, alpha], Op::Scan(scan), output)
             }

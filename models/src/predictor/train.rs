@@ -38,9 +38,9 @@ impl Examples {
     }
 
     /// Adds the input `row / rms(row)`, with the outputs whose `strengths` are above `threshold` in magnitude.
-    pub fn push(&mut self, row: &[f32], epsilon: f32, strengths: &[f32], threshold: f32) {
+    pub fn push(&mut self, row: &[f32], epsilon: Option<f32>, strengths: &[f32], threshold: f32) {
         assert_eq!((row.len(), strengths.len()), (self.inputs, self.outputs));
-        let factor = (dot(row, row) / row.len() as f32 + epsilon).sqrt().recip();
+        let factor = epsilon.map_or(1.0, |epsilon| (dot(row, row) / row.len() as f32 + epsilon).sqrt().recip());
         self.values.extend(row.iter().map(|value| bf16::from_f32(value * factor)));
         let byte = |eight: &[f32]| eight.iter().rfold(0, |bits, value| bits << 1 | u8::from(value.abs() > threshold));
         self.fired.extend(strengths.chunks(8).map(byte));
@@ -218,7 +218,7 @@ mod tests {
             let mut examples = Examples::new(4, 2);
             for _ in 0..count {
                 let row = [random.random_range(-1.0..1.0), random.random_range(-1.0..1.0), random.random(), 9.0];
-                examples.push(&row, 1e-6, &[f32::from(row[0] * row[1] > 0.0), f32::from(row[0] > 0.5)], 0.5);
+                examples.push(&row, Some(1e-6), &[f32::from(row[0] * row[1] > 0.0), f32::from(row[0] > 0.5)], 0.5);
             }
             examples
         };

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::rows::{Activations, add_scaled, dot, linear_of, log_softmax, normalised, normalised_by, sigmoid};
 use crate::Model;
-use crate::graph::{Attend, Latent, Rotary};
+use crate::graph::{Attend, Indexer, Latent, Rotary};
 
 /// What a store holds, for every position.
 #[derive(Clone, Default)]
@@ -16,7 +16,8 @@ pub struct Kept {
 pub fn attend(model: &Model, op: &Attend, inputs: &[&Activations], kept: &mut Kept) -> Activations {
     let width = op.head_width;
     let store = model.graph.store(op.store);
-    let mut inputs: Vec<Activations> = inputs.iter().map(|&x| x.clone()).collect();
+    let chosen = op.indexer.map(|indexer| choose(model, &indexer, model.graph.rotary(op.rotary), inputs[3], inputs[4]));
+    let mut inputs: Vec<Activations> = inputs.iter().take(3).map(|&x| x.clone()).collect();
     for (x, &bias) in inputs.iter_mut().zip(&op.biases) {
         let bias = model.read_floats(bias);
         x.iter_mut().for_each(|x| add_scaled(x, 1.0, &bias));
@@ -47,13 +48,15 @@ pub fn attend(model: &Model, op: &Attend, inputs: &[&Activations], kept: &mut Ke
     let group = op.heads / store.heads();
     let mix = |(position, query): (usize, &Vec<f32>)| {
         let seen = store.window().map_or(0, |window| (position + 1).saturating_sub(window))..=position;
+        let seen = chosen.as_ref().map_or_else(|| seen.collect(), |chosen| chosen[position].clone());
         let growth = op.ramp.map_or(0.0, |ramp| ramp.slope * ((position / ramp.interval) as f32).ln_1p());
         let mut mixed = vec![0.0; query.len()];
         for (head, (query, out)) in query.chunks(width).zip(mixed.chunks_mut(width)).enumerate() {
             let shared = head / group * width..(head / group + 1) * width;
             let score = |key: &Vec<f32>| op.scale * (1.0 + growth) * dot(query, &key[shared.clone()]);
-            let scores: Vec<f32> = kept.keys[seen.clone()].iter().map(score).chain(sinks.get(head).copied()).collect();
-            for (log_share, value) in log_softmax(&scores).zip(&kept.values[seen.clone()]) {
+            let scores: Vec<f32> =
+                seen.iter().map(|&at| score(&kept.keys[at])).chain(sinks.get(head).copied()).collect();
+            for (log_share, value) in log_softmax(&scores).zip(seen.iter().map(|&at| &kept.values[at])) {
                 add_scaled(out, log_share.exp() as f32, &value[shared.clone()]);
             }
         }
@@ -62,6 +65,30 @@ pub fn attend(model: &Model, op: &Attend, inputs: &[&Activations], kept: &mut Ke
     let mut mixed: Activations = finished(queries, 0).par_iter().enumerate().map(mix).collect();
     mixed.iter_mut().flatten().zip(gates.iter().flatten()).for_each(|(x, &gate)| *x *= sigmoid(gate));
     mixed
+}
+
+/// The positions that each row sees. Of blocks with equal scores, the earlier is taken.
+fn choose(
+    model: &Model,
+    indexer: &Indexer,
+    rotary: &Rotary,
+    queries: &Activations,
+    keys: &Activations,
+) -> Vec<Vec<usize>> {
+    let (&Indexer { block, budget, norms, .. }, width) = (indexer, model.graph.tensor(indexer.norms[0].weight).cols);
+    let mean = |keys: &[Vec<f32>]| (0..width).map(|at| keys.iter().map(|key| key[at] / block as f32).sum()).collect();
+    let mut keys = normalised(model, norms[1], keys.chunks_exact(block).map(mean).collect());
+    keys.iter_mut().enumerate().for_each(|(index, key)| rotate(rotary, index * block, key));
+    let seen = |(position, mut queries): (usize, Vec<f32>)| {
+        queries.chunks_mut(width).for_each(|query| rotate(rotary, position, query));
+        let score = |key: &Vec<f32>| queries.chunks(width).map(|query| dot(query, key).max(0.0)).sum::<f32>();
+        let mut ranked: Vec<(usize, f32)> = keys[..(position + 1) / block].iter().map(score).enumerate().collect();
+        let unfinished = ranked.len() * block..=position;
+        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let best = ranked.into_iter().take(budget / block).flat_map(|(index, _)| index * block..(index + 1) * block);
+        best.chain(unfinished).collect()
+    };
+    normalised(model, norms[0], queries.clone()).into_par_iter().enumerate().map(seen).collect()
 }
 
 pub fn latent(model: &Model, op: &Latent, queries: &Activations, keys: &Activations) -> Activations {

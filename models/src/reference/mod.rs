@@ -4,6 +4,7 @@ mod attention;
 mod experts;
 mod recurrent;
 mod rows;
+mod streams;
 
 use std::collections::BTreeMap;
 
@@ -78,7 +79,7 @@ pub fn draft_logits(model: &Model, tokens: &[u32], guesses: &[u32]) -> Vec<Vec<f
 
 struct Outcome {
     logits: Activations,
-    /// What the output matrix read.
+    /// What a drafter goes on from.
     states: Activations,
     preferred: Choices,
 }
@@ -97,7 +98,7 @@ fn run_entry(
     choices: &Choices,
     select: Select<'_>,
 ) -> Outcome {
-    let (mut preferred, mut states, output) = (Choices::new(), Activations::new(), entry.output());
+    let (mut preferred, mut states, carried) = (Choices::new(), Activations::new(), entry.carried());
     let mut values: Vec<Activations> = Vec::new();
     let last_readers: BTreeMap<_, _> =
         entry.values().flat_map(|(value, node)| node.inputs.iter().map(move |&input| (input, value))).collect();
@@ -111,6 +112,9 @@ fn run_entry(
                 rows
             }
             Op::State => given.clone(),
+            Op::Grams(op) => streams::grams(model, op, tokens),
+            Op::Blend(op) => streams::blend(model, op, inputs[0]),
+            Op::Recall(op) => streams::recall(model, op, inputs[0], inputs[1]),
             &Op::Norm(norm) => normalised(model, norm, inputs[0].clone()),
             &Op::Linear(matrix) => linear(model, matrix, inputs[0]),
             &Op::Map(pointwise) => map(model, pointwise, &inputs),
@@ -130,7 +134,7 @@ fn run_entry(
                 linear(model, op.ffn.down, &hidden)
             }
         };
-        if output.is_some_and(|(_, read)| read == value) {
+        if carried.is_some_and(|(carried, _)| carried == value) {
             states.clone_from(&result);
         }
         values.push(result);
@@ -142,6 +146,7 @@ fn run_entry(
 fn map(model: &Model, pointwise: Pointwise, inputs: &[&Activations]) -> Activations {
     let constants = match pointwise {
         Pointwise::ScaleBy(tensor) | Pointwise::Shift(tensor) => model.read_floats(tensor),
+        Pointwise::NormEach { norm, run } => return streams::each_normalised(model, norm, run, inputs[0]),
         _ => Vec::new(),
     };
     let mut rows = inputs[0].clone();
@@ -156,6 +161,10 @@ fn map(model: &Model, pointwise: Pointwise, inputs: &[&Activations]) -> Activati
             Pointwise::Shift(_) => add_scaled(row, 1.0, &constants),
             Pointwise::SoftCap(cap) => row.iter_mut().for_each(|x| *x = cap * (*x / cap).tanh()),
             Pointwise::Slice { start, width } => *row = row[start..][..width].to_vec(),
+            Pointwise::Repeat(times) => *row = row.repeat(times),
+            Pointwise::Weigh { run } => row.iter_mut().enumerate().for_each(|(at, x)| *x *= inputs[1][token][at / run]),
+            Pointwise::AddAt { start, .. } => add_scaled(&mut row[start..], 1.0, &inputs[1][token]),
+            Pointwise::NormEach { .. } => unreachable!("it has been done"),
         }
     }
     rows

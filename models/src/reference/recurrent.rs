@@ -12,7 +12,7 @@ const LENGTH_EPSILON: f32 = 1e-6;
 pub fn conv(model: &Model, op: &Conv, x: &Activations) -> Activations {
     let width = model.graph.tensor(op.taps).rows;
     let products = x.iter().map(|x| x[..width].iter().zip(&x[2 * width..]).map(|(b, x)| b * x).collect()).collect();
-    let mut y = convolved(model, op.taps, &products);
+    let mut y = convolved(model, op.taps, 1, &products);
     y.iter_mut().flatten().zip(x.iter().flat_map(|x| &x[width..2 * width])).for_each(|(y, c)| *y *= c);
     y
 }
@@ -21,7 +21,7 @@ pub fn scan(model: &Model, net: &Scan, inputs: &[&Activations]) -> Activations {
     let &Scan { key_heads, value_heads, key_width, value_width, .. } = net;
     let [x, gates, betas, alphas] = [0, 1, 2, 3].map(|input| inputs[input]);
     let [decays, step_biases] = [net.decay, net.step_bias].map(|id| model.read_floats(id));
-    let mut qkv = convolved(model, net.convolution, x);
+    let mut qkv = convolved(model, net.convolution, 1, x);
     qkv.iter_mut().flatten().for_each(|x| *x = silu(*x));
 
     let run_head = |head: usize| -> Activations {
@@ -48,7 +48,8 @@ pub fn scan(model: &Model, net: &Scan, inputs: &[&Activations]) -> Activations {
     let heads: Vec<Activations> = (0..value_heads).into_par_iter().map(run_head).collect();
     let joined = (0..x.len()).map(|token| heads.iter().flat_map(|head| &head[token]).copied().collect()).collect();
     let mut out = normalised(model, net.norm, joined);
-    out.iter_mut().flatten().zip(gates.iter().flatten()).for_each(|(x, &gate)| *x *= silu(gate));
+    let open = if net.has_sigmoid_gate { sigmoid } else { silu };
+    out.iter_mut().flatten().zip(gates.iter().flatten()).for_each(|(x, &gate)| *x *= open(gate));
     if net.groups_heads {
         let heads = || (0..key_heads).flat_map(|first| (first..value_heads).step_by(key_heads));
         out = out
@@ -60,11 +61,11 @@ pub fn scan(model: &Model, net: &Scan, inputs: &[&Activations]) -> Activations {
 }
 
 /// Tokens before the first count as zeros.
-fn convolved(model: &Model, taps: TensorId, x: &Activations) -> Activations {
+pub fn convolved(model: &Model, taps: TensorId, dilation: usize, x: &Activations) -> Activations {
     let (weights, taps) = (model.read_floats(taps), model.graph.tensor(taps).cols);
     let convolve = |token: usize| {
         let channel = |(channel, taps): (usize, &[f32])| {
-            taps.iter().rev().zip(x[..=token].iter().rev()).map(|(tap, x)| tap * x[channel]).sum()
+            taps.iter().rev().zip(x[..=token].iter().rev().step_by(dilation)).map(|(tap, x)| tap * x[channel]).sum()
         };
         weights.chunks(taps).enumerate().map(channel).collect()
     };

@@ -11,12 +11,12 @@ const TAPS: usize = 4;
 
 impl Spec {
     fn is_hybrid(&self) -> bool {
-        matches!(self.architecture, "qwen35" | "qwen35moe")
+        matches!(self.architecture, "qwen35" | "qwen35moe" | "qwen4exp")
     }
 
     fn has_experts(&self) -> io::Result<bool> {
         let Self { architecture, experts, .. } = *self;
-        if architecture != "llama" && architecture.ends_with("moe") != (experts > 0) {
+        if architecture != "llama" && (architecture.ends_with("moe") || self.has_streams()) != (experts > 0) {
             return Err(invalid(format!("{architecture} cannot have {experts} experts")));
         }
         Ok(experts > 0)
@@ -53,14 +53,14 @@ impl Spec {
 
     pub(super) fn deal_layer(&self, layer: usize, out: &mut Dealer) -> io::Result<()> {
         let prefix = &format!("blk.{layer}.");
-        out.vector(format!("{prefix}attn_norm.weight"), self.width, 1.0);
+        self.deal_norm(prefix, ["attn_norm", "hc_attn"], true, out)?;
         if self.is_hybrid() && layer < self.layers && !(layer + 1).is_multiple_of(self.attention_interval) {
             self.deal_delta_net(prefix, out)?;
         } else {
             self.deal_attention(prefix, out)?;
         }
         let norm = if self.is_hybrid() { "post_attention_norm" } else { "ffn_norm" };
-        out.vector(format!("{prefix}{norm}.weight"), self.width, 1.0);
+        self.deal_norm(prefix, [norm, "hc_ffn"], true, out)?;
         if !self.has_experts()? {
             return self.deal_ffn(prefix, "", None, out);
         }
@@ -82,9 +82,12 @@ impl Spec {
             out.matrix(name.clone(), rows, self.width, gain)?;
             if self.architecture == "qwen2" {
                 out.vector(name + ".bias", rows, 0.0);
-            } else if self.architecture.starts_with("qwen3") && part != "v" {
+            } else if (self.architecture.starts_with("qwen3") || self.has_streams()) && part != "v" {
                 out.vector(name + "_norm.weight", self.head_width, gain);
             }
+        }
+        if self.has_streams() {
+            self.deal_indexer(prefix, out)?;
         }
         out.matrix(format!("{prefix}attn_output"), self.width, queries, 1.0)
     }

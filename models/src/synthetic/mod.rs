@@ -2,6 +2,7 @@
 
 mod folding;
 mod layers;
+mod streams;
 
 use std::io;
 use std::ops::Range;
@@ -37,7 +38,7 @@ pub struct Spec {
     pub vocabulary: usize,
     pub context: usize,
     pub tied: bool,
-    /// Above zero for `qwen3moe` and `qwen35moe`, and for a `llama` like Mixtral.
+    /// Above zero for `qwen3moe`, `qwen35moe` and `qwen4exp`, and for a `llama` like Mixtral.
     pub experts: usize,
     pub experts_used: usize,
     /// For the DeltaNet layers of `qwen35` and `qwen35moe`, like the next two.
@@ -51,7 +52,7 @@ pub struct Spec {
     pub types: Vec<&'static str>,
     /// The block of a Hadamard transform that every matrix has.
     pub hadamard: Option<usize>,
-    /// Whether a `qwen35` or a `qwen35moe` has a block that drafts.
+    /// Whether a model with DeltaNet has a block that drafts.
     pub drafts: bool,
     pub seed: u64,
 }
@@ -112,6 +113,9 @@ impl Spec {
             metadata.insert(format!("{architecture}.nextn_predict_layers"), 1);
         }
         self.describe_layers(&mut metadata)?;
+        if self.has_streams() {
+            self.describe_streams(&mut metadata);
+        }
         self.hadamard.map(|block| self.describe_folding(block, &mut metadata)).transpose()?;
         Ok(metadata)
     }
@@ -125,7 +129,10 @@ impl Spec {
         for layer in 0..self.layers {
             self.deal_layer(layer, &mut out)?;
         }
-        out.vector("output_norm.weight".into(), width, 1.0);
+        if self.has_streams() {
+            self.deal_grams(&mut out)?;
+        }
+        self.deal_norm("", ["output_norm", "output_hc"], false, &mut out)?;
         if !self.tied {
             out.matrix("output".into(), self.vocabulary, width, LOGIT_SPREAD)?;
         }
@@ -133,9 +140,9 @@ impl Spec {
             self.deal_layer(self.layers, &mut out)?;
             let name = |part: &str| format!("blk.{}.nextn.{part}", self.layers);
             out.matrix(name("eh_proj"), width, 2 * width, 1.0)?;
-            ["enorm", "hnorm", "shared_head_norm"]
-                .into_iter()
-                .for_each(|norm| out.vector(name(norm) + ".weight", width, 1.0));
+            out.vector(name("enorm.weight"), width, 1.0);
+            out.vector(name("hnorm.weight"), if self.has_streams() { streams::STREAMS * width } else { width }, 1.0);
+            self.deal_norm(&name(""), ["shared_head_norm", "hc_head"], false, &mut out)?;
         }
         Ok(out.tensors)
     }

@@ -4,6 +4,7 @@
 //! - Every wait follows its flag's one signal in the list. So the list is a valid order, and nothing deadlocks.
 //! - Two steps that touch the same bytes, one of them to write, are ordered by their queue or by flags.
 //! - What a kernel writes overlaps none of its other arguments.
+//! - A routine reads a bank only by the list that the host was last told to want.
 //! - Nothing reads scratch memory that no earlier step wrote. For a drafter, the model's step before it counts.
 
 use std::collections::HashMap;
@@ -14,8 +15,8 @@ use kernels_ir::table::{MAX_GUESSES, MAX_WANTED};
 use kernels_ir::{Extent, Kernel};
 
 use crate::{
-    Action, Buffer, BufferId, Contents, Drafting, Flag, Home, Lane, Logits, Program, Queue, Round, Schedule, Slice,
-    Step,
+    Action, Bank, Buffer, BufferId, Contents, Drafting, Flag, Home, Lane, Logits, Program, Queue, Round, Schedule,
+    Slice, Step, Want,
 };
 
 /// Far above any real buffer, and low enough that no size overflows when pages or slots multiply it.
@@ -117,7 +118,36 @@ fn outline(program: &Program) -> Result<(), String> {
     if program.logits.is_empty() || !program.logits.iter().all(has_room) {
         return Err("the logits have no room on the host".into());
     }
-    program.probes.iter().try_for_each(|probe| in_bounds(program, probe.slice))
+    let is_misused = |buffer: &Buffer| buffer.home == Home::Disk && buffer.contents != Contents::Section;
+    if program.buffers.iter().any(is_misused) {
+        return Err("it keeps something on disk that is not in its file".into());
+    }
+    program.banks.iter().try_for_each(|bank| outline_bank(program, bank))?;
+    program.probes.iter().try_for_each(|probe| {
+        in_bounds(program, probe.slice)?;
+        let Buffer { home, contents, .. } = *program.buffer(probe.slice.buffer);
+        let is_weights = contents == Contents::Section && !matches!(home, Home::Gpu(_));
+        (!is_weights).then_some(()).ok_or_else(|| "a probe lies in the host's weights".into())
+    })
+}
+
+fn outline_bank(
+    program: &Program,
+    bank @ &Bank { weights, item_bytes, reach, ref order }: &Bank,
+) -> Result<(), String> {
+    [weights].into_iter().chain(reach).try_for_each(|slice| in_bounds(program, slice))?;
+    let holds_addresses = |reach: Slice| {
+        let Buffer { home, contents, .. } = *program.buffer(reach.buffer);
+        matches!(home, Home::Gpu(_)) && contents == Contents::Lasting && reach.len_bytes == 8 * bank.count() as u64
+    };
+    let mut items = order.clone();
+    items.sort_unstable();
+    let is_sound = program.is_host_weights(weights.buffer)
+        && item_bytes.checked_mul(order.len() as u64) == Some(weights.len_bytes)
+        && weights.len_bytes > 0
+        && items.into_iter().eq(0..order.len() as u32)
+        && reach.is_none_or(holds_addresses);
+    is_sound.then_some(()).ok_or_else(|| "a bank does not match its buffers".into())
 }
 
 pub(crate) fn in_bounds(program: &Program, slice: Slice) -> Result<(), String> {
@@ -145,13 +175,22 @@ struct Checker<'a> {
     accesses: Vec<Vec<Access>>,
     /// The wave of a long chunk that the steps in hand take.
     wave: Option<usize>,
+    /// The last that was no guess.
+    wanted: Option<Want>,
 }
 
 impl<'a> Checker<'a> {
     fn new(program: &'a Program) -> Self {
         let queues = 1 + 2 * program.gpus.len();
         let accesses = vec![vec![]; program.buffers.len()];
-        Self { program, clocks: vec![vec![0; queues]; queues], signals: HashMap::new(), accesses, wave: None }
+        Self {
+            program,
+            clocks: vec![vec![0; queues]; queues],
+            signals: HashMap::new(),
+            accesses,
+            wave: None,
+            wanted: None,
+        }
     }
 
     /// Every queue is idle once the steps have run.
@@ -174,7 +213,8 @@ impl<'a> Checker<'a> {
             Queue::Gpu(gpu, lane) => 1 + 2 * gpu + usize::from(lane == Lane::Link),
         };
         self.clocks[queue][queue] += 1;
-        let local = |home: Home| step.queue.gpu().map_or(!matches!(home, Home::Gpu(_)), |gpu| home == Home::Gpu(gpu));
+        let on_host = |home: Home| matches!(home, Home::Host | Home::Pinned);
+        let local = |home: Home| step.queue.gpu().map_or(on_host(home), |gpu| home == Home::Gpu(gpu));
         let pinned = |home: Home| home == Home::Pinned && step.queue != Queue::Host;
         match step.action {
             Action::Run { kernel, ref args } => {
@@ -195,7 +235,15 @@ impl<'a> Checker<'a> {
                         (Extent::Table, _) => false,
                         (Extent::PerPage(bytes), contents) => contents == Contents::Cache && bytes <= arg.len_bytes,
                         (Extent::PerSlot(bytes), contents) => contents == Contents::State && bytes <= arg.len_bytes,
-                        (Extent::Bytes(bytes), _) => bytes <= arg.len_bytes && bytes <= u64::from(u32::MAX),
+                        (Extent::Bytes(bytes), _) => {
+                            bytes <= arg.len_bytes
+                                && bytes <= u64::from(u32::MAX)
+                                && self.program.bank_of(arg).is_none()
+                        }
+                        (Extent::Items { count, item_bytes }, _) => self.wanted.is_some_and(|want| {
+                            let bank = &self.program.banks[want.bank];
+                            (bank.weights, bank.count(), bank.item_bytes) == (arg, count as usize, item_bytes.into())
+                        }),
                     };
                     if !covered {
                         return Err(format!("gives parameter {:?} too little memory, or the wrong kind", param.name));
@@ -206,6 +254,9 @@ impl<'a> Checker<'a> {
                 self.access(queue, from, false, |home| local(home) || pinned(home))?;
                 let inward = self.program.buffer(from.buffer).home == Home::Pinned;
                 self.access(queue, to, true, |home| if inward { local(home) && !pinned(home) } else { pinned(home) })?;
+                if self.program.bank_of(from).is_some() {
+                    return Err("copies a whole bank".into());
+                }
                 if from.len_bytes != to.len_bytes || step.queue == Queue::Host {
                     return Err("copies between slices of different sizes, or without a GPU".into());
                 }
@@ -214,10 +265,33 @@ impl<'a> Checker<'a> {
                 self.access(queue, list, evicts, local)?;
                 self.access(queue, from, false, pinned)?;
                 self.access(queue, to, !evicts, local)?;
-                if item_bytes == 0 || !item_bytes.is_multiple_of(16) || list.len_bytes < 8 {
+                let bank = self.program.bank_of(from).map(|bank| &self.program.banks[bank]);
+                let is_own = |bank: &Bank| {
+                    bank.item_bytes == item_bytes
+                        && bank.reach.is_some_and(|reach| local(self.program.buffer(reach.buffer).home))
+                };
+                if item_bytes == 0 || !item_bytes.is_multiple_of(16) || list.len_bytes < 8 || !bank.is_none_or(is_own) {
                     return Err("gathers items of a bad size".into());
                 }
             }
+            Action::Want(want) if step.queue == Queue::Host && want.bank < self.program.banks.len() => {
+                self.access(queue, want.list, false, on_host)?;
+                if self.program.buffer(want.list.buffer).contents == Contents::Section {
+                    return Err("takes weights for a list".into());
+                }
+                self.wanted = if want.is_guess { self.wanted } else { Some(want) };
+            }
+            Action::LookUp(ref op) if step.queue == Queue::Host => {
+                for (slice, writes) in op.accesses() {
+                    self.access(queue, slice, writes, |home| {
+                        if slice == op.weights { home == Home::Disk } else { on_host(home) }
+                    })?;
+                }
+                if !op.fits(self.program) {
+                    return Err("looks up rows that its buffers do not hold".into());
+                }
+            }
+            Action::Want(_) | Action::LookUp(_) => return Err("asks a GPU to read the disk, or names no bank".into()),
             Action::Signal(flag) => {
                 if flag.0 >= 1 << 20 || self.signals.insert(flag, self.clocks[queue].clone()).is_some() {
                     return Err(format!("signals flag {} twice, or beyond the limit", flag.0));

@@ -44,7 +44,7 @@ impl Dialect {
             Extent::Bytes(bytes) => bytes,
             Extent::PerPage(bytes) => bytes * planned.pages as u64,
             Extent::PerSlot(bytes) => bytes * planned.slots as u64,
-            Extent::Table => 0,
+            Extent::Table | Extent::Items { .. } => 0,
         };
         len_bytes.div_ceil(self.binding_bytes.max(1)).max(1) as usize
     }

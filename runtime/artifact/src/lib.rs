@@ -6,6 +6,7 @@
 //!
 //! Sections start at multiples of [`SECTION_ALIGNMENT`], and the manifest has the BLAKE3 hash of each.
 
+mod blocks;
 mod capacity;
 mod check;
 mod dialect;
@@ -17,17 +18,20 @@ mod program;
 mod reader;
 mod recording;
 mod size;
+pub mod tiers;
 mod writer;
 
 use std::io;
 use std::path::PathBuf;
 
+pub use blocks::{BLOCK_BYTES, BlockReader, CHECKSUMS, Checksums, Summing};
 pub use capacity::Capacity;
 pub use check::{CheckError, check};
 pub use dialect::{Dialect, Dot};
 pub use draft::{Draft, DraftError};
 pub use manifest::{DrafterSummary, GpuSummary, LayerSummary, Manifest, Section, Speeds, Stated, Summary};
 pub use program::drafting::{Drafting, Exchange, Round};
+pub use program::weights::{Bank, Grams, LookUp, Want};
 pub use program::{
     Action, Buffer, BufferId, Contents, Flag, GpuCode, GpuKernel, Home, Lane, Logits, Probe, Program, Queue, Schedule,
     Slice, Step, chunk_rows,
@@ -45,11 +49,13 @@ const MAX_MANIFEST_BYTES: usize = 16 << 20;
 const SECTION_ALIGNMENT: u64 = 64 << 10;
 
 /// The version of the container and of what is kept for good: the graph, layouts and vocabulary. Earlier ones open too.
-pub const FORMAT_VERSION: u32 = 3;
+pub const FORMAT_VERSION: u32 = 4;
 /// The version of the [`PROGRAM`] section: the IR, the micro-kernels' calling convention and the schedule.
-pub const CODE_VERSION: u32 = 4;
+pub const CODE_VERSION: u32 = 5;
 /// From this version of code on, recurrent state can be taken back after a wrong guess.
 pub const CODE_WITH_JOURNALS: u32 = 4;
+/// From this one on, a program lists its banks.
+const CODE_WITH_BANKS: u32 = 5;
 /// The versions of code that run as they are, since later ones only added to them.
 pub const RUNNABLE_CODE: std::ops::RangeInclusive<u32> = 1..=CODE_VERSION;
 

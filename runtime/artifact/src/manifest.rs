@@ -46,7 +46,20 @@ pub struct Summary {
     /// Sequences whose recurrent state the plan leaves room for, or 0 if the model has none.
     pub state_slots: usize,
     pub gpus: Vec<GpuSummary>,
+    /// What stays in RAM.
     pub host_bytes: u64,
+    /// The part of that which GPUs read in place.
+    #[serde(default)]
+    pub pinned_bytes: u64,
+    /// The weights that neither RAM nor a GPU holds.
+    #[serde(default)]
+    pub disk_bytes: u64,
+    /// What decoding a token is predicted to read of those.
+    #[serde(default)]
+    pub disk_bytes_per_token: u64,
+    /// The most that the target pins, where that is less than its memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pin_limit: Option<u64>,
     /// How several GPUs divide the model: `layers` or `neurons`. With fewer than two, it is `none`.
     pub split: String,
     /// The share of FFN or expert bytes that is resident on the GPUs.
@@ -119,6 +132,8 @@ pub struct Stated {
     pub parallel: Option<usize>,
     pub hot_fraction: Option<f64>,
     pub no_stream: bool,
+    /// In bytes.
+    pub ram: Option<u64>,
     /// As its flag spells it, like the next.
     pub split: Option<String>,
     pub predictor: Option<String>,

@@ -3,13 +3,15 @@
 //! These types are stored with bincode, which is positional. Any change to them raises [`crate::CODE_VERSION`].
 
 pub(crate) mod drafting;
+pub(crate) mod weights;
 
 use kernels_ir::Kernel;
 use kernels_ir::table;
 use serde::{Deserialize, Serialize};
 
 use self::drafting::{Drafting, Round};
-use crate::{Capacity, Dialect};
+use self::weights::{Bank, LookUp, Want};
+use crate::{CODE_WITH_BANKS, Capacity, Dialect};
 
 const MAX_PROGRAM_BYTES: usize = 1 << 29;
 /// CUDA hands out device memory in pieces of this size.
@@ -36,6 +38,9 @@ pub struct Program {
     /// Where a head leaves its results. A row of logits is these parts, one after another.
     pub logits: Vec<Logits>,
     pub probes: Vec<Probe>,
+    /// In the order of their use. They are stored after the rest.
+    #[serde(skip)]
+    pub banks: Vec<Bank>,
     /// Stored after all else, if there is any.
     #[serde(skip)]
     pub drafting: Option<Drafting>,
@@ -93,6 +98,8 @@ pub enum Home {
     /// Host memory that GPUs can copy from and to.
     Pinned,
     Gpu(usize),
+    /// A section that stays in the file, of which an [`Action::LookUp`] reads what it needs.
+    Disk,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -197,6 +204,24 @@ pub enum Action {
     Wave(Option<usize>),
     /// In prefill: whether the steps that follow serve only the logits. If no row wants those, they go as an empty wave does.
     ForLogits(bool),
+    /// Has the host start to read those of a bank's items that it lacks.
+    Want(Want),
+    /// Has the host read rows of a table from the disk.
+    LookUp(Box<LookUp>),
+}
+
+impl Action {
+    /// The slices that it names.
+    pub fn slices(&self) -> Vec<Slice> {
+        match *self {
+            Self::Run { ref args, .. } => args.clone(),
+            Self::Copy { from, to, .. } => vec![from, to],
+            Self::Gather { list, from, to, .. } => vec![list, from, to],
+            Self::Want(want) => vec![want.list],
+            Self::LookUp(ref op) => op.accesses().map(|(slice, _)| slice).collect(),
+            Self::Signal(_) | Self::Wait(_) | Self::Wave(_) | Self::ForLogits(_) => vec![],
+        }
+    }
 }
 
 /// How many of the `left` rows of a prompt a step should take, where chunks may be `short` or `long`.
@@ -245,15 +270,18 @@ impl Program {
         let config = bincode::config::standard();
         let drafting = self.drafting.iter().map(|drafting| bincode::serde::encode_to_vec(drafting, config));
         let parts: Result<Vec<_>, _> =
-            [bincode::serde::encode_to_vec(self, config)].into_iter().chain(drafting).collect();
+            [bincode::serde::encode_to_vec((self, &self.banks), config)].into_iter().chain(drafting).collect();
         parts.expect("a program holds only plain data").concat()
     }
 
-    pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, bincode::error::DecodeError> {
+    pub(crate) fn from_bytes(bytes: &[u8], code_version: u32) -> Result<Self, bincode::error::DecodeError> {
         let config = bincode::config::standard().with_limit::<MAX_PROGRAM_BYTES>();
-        let (program, end) = bincode::serde::decode_from_slice(bytes, config)?;
+        let ((program, banks), end) = match code_version {
+            CODE_WITH_BANKS.. => bincode::serde::decode_from_slice(bytes, config)?,
+            _ => bincode::serde::decode_from_slice(bytes, config).map(|(program, end)| ((program, vec![]), end))?,
+        };
         let drafting = (end < bytes.len()).then(|| bincode::serde::decode_from_slice(&bytes[end..], config));
-        Ok(Self { drafting: drafting.transpose()?.map(|(drafting, _)| drafting), ..program })
+        Ok(Self { drafting: drafting.transpose()?.map(|(drafting, _)| drafting), banks, ..program })
     }
 
     /// All that it may ever run.
@@ -322,6 +350,7 @@ impl Program {
         shared + large + small.next_multiple_of(GPU_GRANULE) + pinned / PINNED_PER_TABLE_BYTE + GPU_DRIVER_BYTES
     }
 
+    /// With all the host's weights in RAM.
     pub fn host_bytes(&self, capacity: Capacity) -> u64 {
         let buffers = self.buffers_at(Home::Host).chain(self.buffers_at(Home::Pinned));
         buffers.map(|id| self.buffer_bytes(id, capacity) as u64).sum()

@@ -73,7 +73,7 @@ impl Artifact {
         ArtifactError::Read { path: self.path().to_owned(), cause: io::Error::other(cause) }
     }
 
-    fn unreadable(&self, cause: io::Error) -> ArtifactError {
+    pub(crate) fn unreadable(&self, cause: io::Error) -> ArtifactError {
         if cause.kind() == io::ErrorKind::UnexpectedEof {
             return self.changed();
         }
@@ -94,6 +94,15 @@ impl Artifact {
     fn find(&self, name: &str) -> Result<&Section, ArtifactError> {
         let found = self.manifest.sections.iter().find(|section| section.name == name);
         found.ok_or_else(|| self.damaged(format!("it has no section {name:?}")))
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        self.map.file()
+    }
+
+    /// Where a section starts in the file.
+    pub(crate) fn start_of(&self, section: &Section) -> u64 {
+        self.sections_start + section.offset
     }
 
     /// A section's bytes, unchecked. Use it only after [`Self::section`] has passed them.
@@ -173,7 +182,8 @@ impl Artifact {
         if !RUNNABLE_CODE.contains(&self.manifest.code_version) {
             return Err(ArtifactError::Code { path: self.path().to_owned(), found: self.manifest.code_version });
         }
-        let program = Program::from_bytes(self.section(PROGRAM)?).map_err(|e| self.damaged(e))?;
+        let program = Program::from_bytes(self.section(PROGRAM)?, self.manifest.code_version);
+        let program = program.map_err(|e| self.damaged(e))?;
         let planned: Vec<_> = self.manifest.summary.gpus.iter().filter(|gpu| gpu.planned_bytes > 0).collect();
         if planned.len() != program.gpus.len() {
             return Err(self.damaged("its program and its manifest have different GPUs"));

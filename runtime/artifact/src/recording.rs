@@ -78,7 +78,7 @@ impl Artifact {
             bincode::serde::decode_from_slice(self.section(SECTION)?, config).map_err(|e| self.damaged(e))?;
         recording.blank = serde_json::from_slice(self.section(BLANK)?).map_err(|e| self.damaged(e))?;
         let Recording { program, counters, blank, .. } = &mut recording;
-        program.drafting = usual.drafting;
+        (program.drafting, program.banks) = (usual.drafting, usual.banks);
         let has_same_gpus = program.gpus.len() == usual.gpus.len();
         for (own, usual) in program.gpus.iter_mut().zip(usual.gpus) {
             own.kernels.splice(..0, usual.kernels);

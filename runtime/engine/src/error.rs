@@ -21,6 +21,8 @@ pub enum LoadError {
     OutOfGpuMemory { card: String, needed: ByteSize, free: ByteSize, tokens: usize, remedy: String },
     #[error("cannot allocate {needed} of host memory: {cause}; lower --ctx, or free some memory")]
     OutOfHostMemory { needed: ByteSize, cause: std::io::Error },
+    #[error("this artifact needs at least {needed} of RAM, and has {stated}; raise --ram, or lower --ctx")]
+    TooLittleRam { stated: ByteSize, needed: ByteSize },
     #[error("{0}")]
     Setting(String),
     #[error("the GPU failed while loading: {0}")]

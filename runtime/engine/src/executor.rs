@@ -6,6 +6,7 @@ mod delivery;
 mod drafting;
 mod pace;
 mod probes;
+mod reach;
 mod room;
 mod saving;
 mod traffic;
@@ -27,6 +28,7 @@ use crate::cpu::{Crew, Isa, Pool, Routines};
 use crate::gpu::{self, Fill, Gpus};
 use crate::host::HostMemory;
 use crate::loaded::{Loaded, verified};
+use crate::tiers::{Allowance, Phase, Weights};
 use crate::{
     Audience, ExpertTraffic, Footprint, Guessing, Limits, LoadError, Row, Saving, Settings, StepError, Stepper, Wanted,
     Watch, table,
@@ -73,11 +75,15 @@ impl Engine {
             long_rows: prefill[prefill.len() - 1].rows,
             long_above: artifact.manifest().summary.long_chunks_above,
         };
-        let pin_limit = if cards.is_some() { gpu::pin_limit(settings)? } else { 0 };
+        let summary = &artifact.manifest().summary;
+        let pin_bytes = gpu::pin_limit(settings)?.or(summary.pin_limit).unwrap_or(u64::MAX);
+        let allowance = Allowance { ram_bytes: settings.ram.or(summary.stated.ram), pin_bytes };
         // A simulation has no link to balance, and should give the same results each time.
         let pace = Pace::new(settings.cpu_pace.or(cards.is_none().then_some(0.0)));
-        let mut loaded = Loaded { host: HostMemory::new(artifact, &program, capacity, pin_limit)?, program, capacity };
-        let gpus = gpu::load(artifact, &mut loaded, cards, settings)?;
+        let (host, weights) = (HostMemory::new(artifact, &program, capacity)?, Weights::default());
+        let mut loaded = Loaded { program, capacity, allowance, weights, host };
+        let mut gpus = gpu::load(artifact, &mut loaded, cards, settings)?;
+        reach::publish_whole(&mut *gpus, &loaded).map_err(LoadError::Device)?;
         watch.check_reads()?;
         let mapped = watch.narrowed(loaded.host.mapped_sections(&loaded.program));
         let guessing = drafting::guessing(artifact, &loaded.program, settings)?;
@@ -95,7 +101,7 @@ impl Engine {
             watch,
             mapped,
         };
-        engine.run(Part::Setup, [Fill::ALL; 2]).map_err(LoadError::Device)?;
+        engine.run(Part::Setup, [Fill::ALL; 2]).map_err(LoadError::Setting)?;
         Ok(engine)
     }
 
@@ -115,7 +121,7 @@ impl Engine {
         match self.loaded.program.buffer(buffer).home {
             Home::Gpu(gpu) => self.gpus.read(gpu, buffer, range),
             // SAFETY: `&mut self` means that no step is running.
-            Home::Host | Home::Pinned => Ok(unsafe { self.loaded.host.bytes(buffer, range) }.to_vec()),
+            _ => Ok(unsafe { self.loaded.host.bytes(buffer, range) }.to_vec()),
         }
     }
 
@@ -123,7 +129,7 @@ impl Engine {
         match self.loaded.program.buffer(buffer).home {
             Home::Gpu(gpu) => self.gpus.write(gpu, buffer, offset, bytes)?,
             // SAFETY: `&mut self` means that no step is running.
-            Home::Host | Home::Pinned => unsafe { self.loaded.host.write(buffer, offset, bytes) },
+            _ => unsafe { self.loaded.host.write(buffer, offset, bytes) },
         }
         Ok(())
     }
@@ -176,13 +182,19 @@ impl Engine {
             traffic.note_prefill(body());
         }
         let steps = body().chain(head.iter().map(|step| (step, head_fill))).chain(round.into_iter().flatten());
+        let phase = match part {
+            Part::Setup => Phase::Setup,
+            _ if is_prefill => Phase::Prefill { is_broad: body_fill.rows >= limits.prefill_rows },
+            _ => Phase::Decode,
+        };
         let started = pool.enter(|crew: &Crew| {
+            reach::publish(&mut **gpus, loaded, loaded.weights.begin(phase, crew))?;
             // A recording starts once the host has done all it can alone, so that it is cut into fewer launches.
             let mut unplayed = recording;
             for (step, fill) in steps.filter(|(step, _)| recording.is_none() || step.queue == Queue::Host) {
                 match (step.queue, &step.action) {
                     (Queue::Host, Action::Run { kernel, args }) => {
-                        let addresses: Vec<*mut u8> = args.iter().map(|&arg| loaded.host_address(arg)).collect();
+                        let addresses = loaded.arguments(&loaded.program.routines[*kernel], args)?;
                         let start = Instant::now();
                         // SAFETY: the checker has shown that each argument covers what its parameter reaches, and that
                         // no other queue uses it meanwhile. The table that steers the routine was checked when written.
@@ -191,15 +203,19 @@ impl Engine {
                             pace.note(&loaded.program, args, start.elapsed());
                         }
                     }
+                    // SAFETY: the schedule is checked, and the host has carried out its waits.
+                    (_, Action::Want(want)) => unsafe { loaded.want(want, fill.rows) },
+                    // SAFETY: as above.
+                    (_, Action::LookUp(op)) => unsafe { loaded.look_up(op) }?,
                     (_, action) => {
                         if let Some(index) = unplayed.take_if(|_| matches!(action, Action::Wait(_))) {
-                            gpus.replay(loaded, index)?;
+                            gpus.replay(loaded, index, crew)?;
                         }
-                        gpus.submit(loaded, step, fill)?;
+                        gpus.submit(loaded, step, fill, crew)?;
                     }
                 }
             }
-            unplayed.map_or(Ok(()), |index| gpus.replay(loaded, index))
+            unplayed.map_or(Ok(()), |index| gpus.replay(loaded, index, crew))
         });
         let finished = gpus.finish(started.is_err());
         // Other weights may also have made a device fail, so this is the first cause to name.
@@ -265,12 +281,9 @@ enum Part {
 /// The distinct parts of the cache, or of the recurrent state, that kernels use.
 fn slices_of(program: &Program, contents: Contents) -> impl Iterator<Item = Slice> {
     let drafted = program.drafting.iter().flat_map(|drafting| &drafting.rounds[0].storing);
-    let args = program.schedules[0].body.iter().chain(drafted).flat_map(|step| match &step.action {
-        Action::Run { args, .. } => &args[..],
-        _ => &[],
-    });
+    let args = program.schedules[0].body.iter().chain(drafted).flat_map(|step| step.action.slices());
     let mut seen = HashSet::new();
-    args.copied().filter(move |arg| program.buffer(arg.buffer).contents == contents && seen.insert(*arg))
+    args.filter(move |arg| program.buffer(arg.buffer).contents == contents && seen.insert(*arg))
 }
 
 fn has_only_rings(program: &Program) -> bool {

@@ -9,9 +9,6 @@ use system::MemoryLimit;
 
 use crate::LoadError;
 
-/// Memory that is left to the rest of the system when weights are copied out of their file.
-const HEADROOM_BYTES: u64 = 1 << 30;
-
 /// Where each host buffer lies. Routines and GPUs write through these addresses, so it lends out no slices but
 /// through [`Self::bytes`].
 pub(crate) struct HostMemory {
@@ -20,7 +17,7 @@ pub(crate) struct HostMemory {
     artifact: Arc<Artifact>,
 }
 
-/// Adjacent parts, in order. Only weights in a driver's memory have several.
+/// Parts, in order. Only weights have several, and gaps where they lie in frames or on disk.
 struct Region(Vec<Part>);
 
 /// A range of a buffer that lies in one piece.
@@ -44,7 +41,7 @@ impl Part {
     }
 }
 
-fn zeroed(len_bytes: usize) -> Result<MmapMut, LoadError> {
+pub(crate) fn zeroed(len_bytes: usize) -> Result<MmapMut, LoadError> {
     let failure = |cause| LoadError::OutOfHostMemory { needed: ByteSize(len_bytes as u64), cause };
     system::anonymous(len_bytes.max(1).next_multiple_of(4096)).map_err(failure)
 }
@@ -65,27 +62,10 @@ impl Region {
 }
 
 impl HostMemory {
-    /// Weights are checked, and stay mapped from the file. Those that GPUs will read go to anonymous memory, which can
-    /// be pinned, if they are within `pin_limit` and there is room.
-    pub fn new(
-        artifact: &Arc<Artifact>,
-        program: &Program,
-        capacity: Capacity,
-        pin_limit: u64,
-    ) -> Result<Self, LoadError> {
+    /// Weights have no place yet; see [`crate::tiers::place`].
+    pub fn new(artifact: &Arc<Artifact>, program: &Program, capacity: Capacity) -> Result<Self, LoadError> {
         let region = |(index, buffer): (usize, &artifact::Buffer)| match (buffer.home, buffer.contents) {
-            (Home::Gpu(_), _) => Ok(None),
-            (home, Contents::Section) => {
-                let has_room =
-                    || available_bytes().is_none_or(|available| available >= buffer.len_bytes + HEADROOM_BYTES);
-                let is_copied = home == Home::Pinned && buffer.len_bytes <= pin_limit && has_room();
-                let len_bytes = buffer.len_bytes as usize;
-                let Some(mut map) = is_copied.then(|| zeroed(len_bytes).ok()).flatten() else {
-                    return Ok(Some(Region::mapped(section_of(artifact, buffer)?)));
-                };
-                artifact.read_section(&buffer.name, &mut map[..len_bytes])?;
-                Ok(Some(Region::anonymous(map, len_bytes)))
-            }
+            (Home::Gpu(_), _) | (_, Contents::Section) => Ok(None),
             _ => {
                 let len_bytes = program.buffer_bytes(BufferId(index), capacity);
                 Ok(Some(Region::anonymous(zeroed(len_bytes)?, len_bytes)))
@@ -99,13 +79,19 @@ impl HostMemory {
         self.regions[id.0].as_ref().expect("the checker keeps GPU buffers away from the host")
     }
 
+    /// Checks some weights, and leaves them mapped from the file.
+    pub fn map_section(&mut self, id: BufferId, buffer: &artifact::Buffer) -> Result<(), LoadError> {
+        self.regions[id.0] = Some(Region::mapped(section_of(&self.artifact, buffer)?));
+        Ok(())
+    }
+
     /// Frees the copy of weights that could not be pinned after all.
     pub fn return_to_file(&mut self, id: BufferId, name: &str) -> Result<(), LoadError> {
         self.regions[id.0] = Some(Region::mapped(self.artifact.section_again(name)?));
         Ok(())
     }
 
-    /// Lets a buffer lie in these adjacent parts, which hold its bytes already. No step's slice may span two.
+    /// Lets a buffer lie in these parts, which hold its bytes already. No step's slice may span two.
     pub fn replace(&mut self, id: BufferId, parts: Vec<Part>) {
         self.regions[id.0] = Some(Region(parts));
     }

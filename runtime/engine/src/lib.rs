@@ -15,12 +15,13 @@ mod saving;
 mod settings;
 mod step;
 mod table;
+mod tiers;
 mod watch;
 
 pub use error::{LoadError, NoGpu, StepError};
 pub use executor::{Engine, Needs};
 pub use gpu::{Card, cards, try_hand_off, vulkan_cards};
-pub use measure::{CardSpeeds, Speeds, measure};
+pub use measure::{CardSpeeds, Speeds, measure, measure_disk};
 pub use saving::Saving;
 pub use settings::{Devices, HandOff, Pinning, Settings};
 pub use step::{Audience, Drafter, ExpertTraffic, Footprint, Guessing, Limits, Reader, Row, Stepper, Wanted};

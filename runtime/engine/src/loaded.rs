@@ -5,11 +5,14 @@ use kernels_ir::{Kernel, Verified, verify};
 
 use crate::LoadError;
 use crate::host::HostMemory;
+use crate::tiers::{Allowance, Weights};
 
 /// What every executor of steps needs.
 pub(crate) struct Loaded {
     pub program: Program,
     pub capacity: Capacity,
+    pub allowance: Allowance,
+    pub weights: Weights,
     pub host: HostMemory,
 }
 

@@ -1,6 +1,7 @@
-//! Measures how fast this machine's cores, cards and links read memory.
+//! Measures how fast this machine's cores, cards and links read memory, and its disk a file.
 
 use std::hint::black_box;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,9 @@ const CACHE_LINE_BYTES: usize = 64;
 const TRIAL: Duration = Duration::from_millis(200);
 /// Other programs can only slow a trial down, so the fastest counts.
 const TRIALS: usize = 3;
+const DISK_BYTES: usize = 256 << 20;
+const DISK_REQUEST_BYTES: usize = 256 << 10;
+const DISK_THREADS: usize = 16;
 
 /// Rates in GB/s.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +32,8 @@ pub struct Speeds {
     /// The cores and every link at once. It takes a card to measure.
     pub bus_gbps: Option<f64>,
     pub cards: Vec<CardSpeeds>,
+    /// What the system let be pinned, where it has a limit that only trying tells.
+    pub pinned_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,7 +54,7 @@ pub fn measure(cores: usize, cards: &[Card]) -> Result<Speeds, String> {
         })
     })?;
     if cards.is_empty() {
-        return Ok(Speeds { read_gbps, bus_gbps: None, cards: vec![] });
+        return Ok(Speeds { read_gbps, bus_gbps: None, cards: vec![], pinned_bytes: None });
     }
     let gauges = Gauges::new(cards, touched(Gauges::SOURCE_BYTES)?)?;
     let (mut speeds, mut copies) = (vec![], vec![]);
@@ -61,7 +67,38 @@ pub fn measure(cores: usize, cards: &[Card]) -> Result<Speeds, String> {
     // Each link has a trial's worth of copies, so they end at about the same time.
     let together = fastest(|| read_during(&memory, cores, || gauges.copy(&copies)))?;
     let bus_gbps = speeds.iter().map(|card| card.link_gbps).fold(together.max(read_gbps), f64::max);
-    Ok(Speeds { read_gbps, bus_gbps: Some(bus_gbps), cards: speeds })
+    drop((gauges, memory));
+    let limited = cards.iter().find(|card| card.has_wddm && card.dialect.is_none()).zip(available_bytes());
+    let pinned_bytes = limited.map(|(card, free)| crate::gpu::try_pinning(card, free / 2)).transpose()?.flatten();
+    Ok(Speeds { read_gbps, bus_gbps: Some(bus_gbps), cards: speeds, pinned_bytes })
+}
+
+/// In GB/s, for a file that it writes in the folder, and reads as the engine would.
+pub fn measure_disk(folder: &Path) -> Result<f64, String> {
+    let failed =
+        |error: std::io::Error| format!("a file in {folder:?} cannot be read past the system's cache: {error}");
+    let (mut memory, file) = (touched(DISK_BYTES)?, tempfile::tempfile_in(folder).map_err(failed)?);
+    // Some disks would compress a pattern.
+    blake3::Hasher::new().finalize_xof().fill(&mut memory[..DISK_REQUEST_BYTES]);
+    for at in (0..DISK_BYTES).step_by(DISK_REQUEST_BYTES) {
+        memory[..8].copy_from_slice(&at.to_le_bytes());
+        system::write_all_at(&file, &memory[..DISK_REQUEST_BYTES], at as u64).map_err(failed)?;
+    }
+    file.sync_all().map_err(failed)?;
+    let read = |(index, share): (usize, &mut [u8])| {
+        let (direct, start) = (system::open_direct(&file)?, index * share.len());
+        let mut requests = share.chunks_mut(DISK_REQUEST_BYTES).zip((start as u64..).step_by(DISK_REQUEST_BYTES));
+        requests.try_for_each(|(out, at)| system::read_exact_at(&direct, out, at))
+    };
+    let start = Instant::now();
+    std::thread::scope(|scope| {
+        let shares = memory.chunks_mut(DISK_BYTES / DISK_THREADS).enumerate();
+        let threads: std::io::Result<Vec<_>> =
+            shares.map(|share| std::thread::Builder::new().spawn_scoped(scope, move || read(share))).collect();
+        threads?.into_iter().try_for_each(|thread| thread.join().expect("a read does not panic"))
+    })
+    .map_err(failed)?;
+    Ok(gbps(DISK_BYTES as u64, start))
 }
 
 /// How much the cores read. Beyond the least, it takes no more than a quarter of the free memory.

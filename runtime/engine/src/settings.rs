@@ -22,8 +22,10 @@ pub struct Settings {
     pub isa: Option<Isa>,
     /// By default, what `POWERINFER_HANDOFF` names, or else flags.
     pub hand_off: Option<HandOff>,
-    /// The most weights to pin, in bytes. By default, what `POWERINFER_PIN_LIMIT` says, or else no limit.
+    /// The most weights to pin, in bytes. By default, what `POWERINFER_PIN_LIMIT` says, or else the target's limit.
     pub pin_limit: Option<u64>,
+    /// The most RAM for the whole process, in bytes. By default, what was stated to the compiler, or else what is free.
+    pub ram: Option<u64>,
     /// The bytes of experts that the CPU computes in a second, or 0 for the plan's figure. By default the engine times that.
     pub cpu_pace: Option<f32>,
     /// Under Vulkan. By default, what `POWERINFER_PINNING` names, or else what suits the drivers.

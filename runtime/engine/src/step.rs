@@ -91,6 +91,8 @@ pub struct Footprint {
     pub is_cache_on_host: bool,
     /// All that is allocated on each GPU.
     pub gpu_bytes: Vec<u64>,
+    /// What its weights have left of the RAM for conversations that are kept, if it must keep within a limit.
+    pub reuse_bytes: Option<u64>,
 }
 
 /// Counts of the experts that decoding has wanted. A step counts each expert of each layer once.

@@ -24,8 +24,8 @@ pub use os::again::{
     Channel, channel_to_parent, exit_now, is_in_the_executable, is_privileged, scratch_file, start_again,
 };
 pub use os::disk::{
-    are_on_one_disk, forget_pages, free_bytes, is_in_use, link, lock, read_exact_at, rename, reserve, start_writing,
-    status_of, try_lock, write_all_at,
+    are_on_one_disk, forget_pages, free_bytes, is_in_use, link, lock, open_direct, read_exact_at, rename, reserve,
+    start_writing, status_of, try_lock, write_all_at,
 };
 pub use os::hardware::{anonymous, has_wddm, largest_cache_bytes, link_gbps, page_bytes, physical_cores};
 pub use os::names::{
@@ -33,6 +33,9 @@ pub use os::names::{
     is_file_name, path_from_bytes, shell_word, with_plain_paths,
 };
 pub use os::process::{Signals, limit_unacknowledged, prepare_process, processor_time, stall};
+
+/// A read of a file from [`open_direct`] starts, in the file and in memory, at a multiple of this, and is as long as one.
+pub const DIRECT_BYTES: usize = 4096;
 
 /// Who may read a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

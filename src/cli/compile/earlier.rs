@@ -1,13 +1,13 @@
 //! Carries what was asked of an artifact over to the one that is compiled from it.
 
-use artifact::{Stated, Summary};
+use artifact::{ByteSize, Stated, Summary};
 use compiler::{Options, Target};
 
 use super::Flags;
 
 /// Fills in the options that the command leaves out. What the planner chose is not kept, since it may now choose better.
 pub fn keep(earlier: &Summary, flags: &Flags, target: &Target, options: &mut Options) {
-    let Stated { context, parallel, hot_fraction, no_stream, split, predictor } = &earlier.stated;
+    let Stated { context, parallel, hot_fraction, no_stream, ram, split, predictor } = &earlier.stated;
     let mut kept = vec![];
     if let (None, &Some(context)) = (options.context, context) {
         options.context = Some(context);
@@ -16,6 +16,10 @@ pub fn keep(earlier: &Summary, flags: &Flags, target: &Target, options: &mut Opt
     if let (None, &Some(parallel)) = (options.parallel, parallel) {
         options.parallel = Some(parallel);
         kept.push(format!("--parallel {parallel}"));
+    }
+    if let (None, &Some(bytes)) = (options.ram, ram) {
+        options.ram = Some(bytes);
+        kept.push(format!("--ram {}", ByteSize(bytes)));
     }
     // These say how to use certain cards, and would hold others back.
     if earlier.gpus.iter().map(|gpu| &gpu.name).eq(target.cards.iter().map(|card| &card.name)) {

@@ -28,6 +28,9 @@ pub struct Flags {
     /// Sequences to leave room for [default: 4, or fewer where windows would slow the model]
     #[arg(long, value_name = "N", value_parser = positive)]
     parallel: Option<usize>,
+    /// The most RAM to use, such as 12GiB [default: as in compiling]
+    #[arg(long, value_name = "SIZE")]
+    ram: Option<ByteSize>,
 }
 
 #[derive(Serialize)]
@@ -53,10 +56,8 @@ enum Fit {
     Gpu(Prediction),
     Split(Prediction),
     Cpu(Prediction),
-    /// The host's share exceeds its memory. The cost model does not price the disk, so no speed is given.
-    OverMemory {
-        host_bytes: u64,
-    },
+    /// The host's share exceeds its memory, so some weights are read from disk.
+    OverMemory(Prediction),
     Refused {
         reason: String,
     },
@@ -67,6 +68,7 @@ struct Prediction {
     context: usize,
     gpu_bytes: u64,
     host_bytes: u64,
+    disk_bytes_per_token: u64,
     gpu_share: f64,
     predicted_decode_tps: f64,
     predicted_prefill_tps: f64,
@@ -78,6 +80,7 @@ pub fn describe(repository: &str, flags: &Flags, as_json: bool) -> Result<String
         context: flags.ctx,
         kv: flags.kv.unwrap_or_default(),
         parallel: flags.parallel,
+        ram: flags.ram.map(|size| size.0),
         ..Options::default()
     };
     let bar = progress("reading headers", 1, "{pos}/{len}");
@@ -103,14 +106,15 @@ fn fit(graph: &models::graph::Graph, target: &Target, options: &Options) -> Resu
         context: forecast.context,
         gpu_bytes: forecast.gpu_bytes,
         host_bytes: forecast.host_bytes,
+        disk_bytes_per_token: forecast.disk_bytes_per_token,
         gpu_share: forecast.gpu_share,
         predicted_decode_tps: forecast.decode_tps,
         predicted_prefill_tps: forecast.prefill_tps,
     };
     Ok(if forecast.is_all_on_gpus {
         Fit::Gpu(prediction)
-    } else if target.host.memory_bytes.is_some_and(|memory| forecast.host_bytes > memory) {
-        Fit::OverMemory { host_bytes: forecast.host_bytes }
+    } else if forecast.disk_bytes_per_token > 0 {
+        Fit::OverMemory(prediction)
     } else if target.cards.is_empty() {
         Fit::Cpu(prediction)
     } else {
@@ -139,12 +143,7 @@ fn spelled(fit: &Fit) -> String {
         Fit::Gpu(prediction) => ("all on the GPU".into(), prediction),
         Fit::Split(prediction) => (format!("{:.0}% on the GPU", (100.0 * prediction.gpu_share).floor()), prediction),
         Fit::Cpu(prediction) => ("on the CPU".into(), prediction),
-        Fit::OverMemory { host_bytes } => {
-            return format!(
-                "needs {} of host memory, more than there is, and would wait for the disk",
-                ByteSize(*host_bytes)
-            );
-        }
+        Fit::OverMemory(prediction) => ("partly on disk".into(), prediction),
         Fit::Refused { reason } => return format!("cannot run: {reason}"),
     };
     let Prediction { context, predicted_decode_tps, predicted_prefill_tps, .. } = prediction;

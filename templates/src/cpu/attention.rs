@@ -3,7 +3,7 @@
 //! A work item takes the queries that share a key head, for a batch of rows, over one *share* of the context. Decoding
 //! has few rows, so it needs several shares to keep every thread busy. A second routine merges them.
 
-use kernels_ir::layout::{FloatType, padded};
+use kernels_ir::layout::{FloatType, TILE_ROWS, padded};
 use kernels_ir::table::PAGE_TOKENS;
 use kernels_ir::{BlockOp, Builder, Int, Kernel, Pointer, ScalesOf};
 
@@ -11,6 +11,7 @@ use super::activation::Activation;
 use super::heads::{Offsets, cached, column_bytes, key_tile_bytes, queries, value_tile_bytes};
 use super::{LIGHT_ROWS, each_row, fill, routine, scale, with_batch};
 use crate::cache::KEY_GROUP;
+use crate::index::BLOCK;
 use crate::ops::{Attention, CacheType};
 use crate::step::StepTable;
 
@@ -37,7 +38,8 @@ struct Division<'a> {
 impl<'a> Division<'a> {
     fn new(op: &'a Attention) -> Self {
         let (group, sums_len) = (op.heads / op.kv_heads, padded(op.head_width));
-        let batch = if op.one_sequence { (BATCH_QUERIES / group).clamp(1, op.rows.capacity) } else { 1 };
+        let batch =
+            if op.one_sequence && op.chosen.is_none() { (BATCH_QUERIES / group).clamp(1, op.rows.capacity) } else { 1 };
         let prefill = op.one_sequence && op.rows.capacity > LIGHT_ROWS;
         let shares = if prefill { 1 } else { ROW_ITEMS.div_ceil(op.kv_heads) };
         Self { op, group, batch, shares, sums_len, partial_len: sums_len + 16 }
@@ -62,13 +64,20 @@ pub(super) fn attend(op: &Attention) -> Kernel {
     let (table, scores) = (StepTable::new(&k), k.shared(4 * batch * group * STRETCH));
     let (kv_head, share) = (k.workgroup(0), k.workgroup(1));
     with_batch(&k, op.rows, batch, |first, count| {
-        let last = table.row(first + count - 1);
+        let last = op.reader(&k, first + count - 1);
         let (context, query_count) = (last.position + 1, count * group);
         let base = op.first_read(&k, table.row(first).position);
         let start = base + division.share_len(context - base) * share;
         let end = (start + division.share_len(context - base)).min(context);
         let (queries, partials) = (queries(&k, op, kv_head, first), division.partials(&k, kv_head, share, first));
-        let page = |position| cached(&k, op, op.page_of(last, Int::min(position, last.position)), kv_head);
+        let (offsets, gathered) =
+            (Offsets::of(op), op.chosen.map(|_| k.shared(STRETCH / PAGE_TOKENS * Offsets::of(op).end)));
+        let page = |position| match gathered {
+            Some(pages) => {
+                [0, offsets.values].map(|side| pages + position % STRETCH / PAGE_TOKENS * offsets.end + side)
+            }
+            None => cached(&k, op, op.page_of(last, Int::min(position, last.position)), kv_head),
+        };
         k.when(start.below(end), || {
             k.repeat(0, query_count, 1, |query| {
                 let partial = partials.at(query * partial_len);
@@ -78,6 +87,17 @@ pub(super) fn attend(op: &Attention) -> Kernel {
         });
         k.repeat(start, end, STRETCH, |stretch| {
             let len = (end - stretch).min(STRETCH);
+            let whole_len = (len + (PAGE_TOKENS - 1)) / PAGE_TOKENS * PAGE_TOKENS;
+            if op.chosen.is_some() {
+                k.repeat(0, whole_len, BLOCK, |at| {
+                    let (from, slot) = op.chosen_place(last, stretch + at);
+                    copy_block(
+                        &k,
+                        op,
+                        [(page(stretch + at)[0], at % PAGE_TOKENS), (cached(&k, op, from, kv_head)[0], slot)],
+                    );
+                });
+            }
             // The keys' turn fetches the values of the same page, and the values' turn the keys of the next stretch.
             k.repeat(0, len, PAGE_TOKENS, |at| {
                 let [keys, values] = page(stretch + at);
@@ -85,9 +105,8 @@ pub(super) fn attend(op: &Attention) -> Kernel {
                     [op.head_width, key_tile_bytes(op), 4 * STRETCH, 4 * op.head_width].map(|count| k.int(count));
                 score(&k, op, [scores.at(at), keys, queries, values], [query_count, cols, tile, out, input]);
             });
-            let whole_len = (len + (PAGE_TOKENS - 1)) / PAGE_TOKENS * PAGE_TOKENS;
             k.repeat(0, count, 1, |row| {
-                let position = table.row(first + row).position;
+                let position = op.seen_position(table.row(first + row).position);
                 let [passed, visible] = [op.first_seen(&k, position), position + 1].map(|at| at.max(stretch) - stretch);
                 k.repeat(row * group, (row + 1) * group, 1, |query| {
                     let (scores, partial) = (scores.at(query * STRETCH), partials.at(query * partial_len));
@@ -112,6 +131,23 @@ pub(super) fn attend(op: &Attention) -> Kernel {
         });
     });
     k.finish()
+}
+
+/// Copies the keys and the values of a block to one head's page from another's. Each comes with the block's first slot.
+fn copy_block<'k>(k: &'k Builder, op: &Attention, ends: [(Pointer<'k>, Int<'k>); 2]) {
+    let (Offsets { values, key_scales, end, .. }, column) = (Offsets::of(op), column_bytes(op));
+    let [to, from] =
+        ends.map(|(page, slot)| page + slot / TILE_ROWS * key_tile_bytes(op) + slot % TILE_ROWS * (column / TILE_ROWS));
+    k.repeat(0, key_tile_bytes(op), column, |at| match op.cache {
+        CacheType::F16 => (to + at).set_ints((from + at).ints::<2>()),
+        CacheType::Q8 => (to + at).set_ints((from + at).ints::<1>()),
+    });
+    let [to, from] = ends.map(|(page, slot)| page + slot * column);
+    k.repeat(values, key_scales, value_tile_bytes(op), |tile| {
+        (0..BLOCK * column).step_by(16).for_each(|at| (to + tile + at).set_ints((from + tile + at).ints::<4>()));
+    });
+    let [to, from] = ends.map(|(page, slot)| page.at(slot));
+    k.repeat(key_scales, end, 4 * PAGE_TOKENS, |at| (to + at).set_ints((from + at).ints::<BLOCK>()));
 }
 
 /// The product of queries with a page's keys, given the operands of a [`BlockOp::FloatProduct`].
@@ -150,7 +186,8 @@ pub(super) fn merge(op: &Attention) -> Kernel {
     let (merged, weights) = (k.shared(4 * (padded(width) + sums_len)), k.shared(4 * shares));
     each_row(&k, op.rows, |row| {
         let last = ((row / batch + 1) * batch).min(table.count(op.rows)) - 1;
-        let position = table.row(last).position - op.first_read(&k, table.row(row / batch * batch).position);
+        let position =
+            op.seen_position(table.row(last).position) - op.first_read(&k, table.row(row / batch * batch).position);
         let used = if shares == 1 { k.int(1) } else { position / division.share_len(position + 1) + 1 };
         k.repeat(0, op.heads, 1, |head| {
             let partial = |share| division.partials(&k, head / group, share, row).at(head % group * partial_len);

@@ -223,7 +223,9 @@ impl<'k> Stretch<'k> {
             let counts = [k.int(width), k.float(1.0 / width as f32).to_bits(), k.float(op.epsilon).to_bits()];
             k.block(BlockOp::Normalise, &[results.at(row * width), results.at(row * width), norm], &counts);
         });
-        k.block(BlockOp::SwiGlu, &[gated, results], &[count * width]);
+        let (gate, [gated, other]) =
+            if op.has_sigmoid_gate { (BlockOp::Gate, [results, gated]) } else { (BlockOp::SwiGlu, [gated, results]) };
+        k.block(gate, &[gated, other], &[count * width]);
         if op.forms.float {
             let pointers = [out.float_row(first).at(op.place_of(head) * width), gated];
             scale_rows(k, pointers, [4 * out.width, 4 * width], count, width, 1.0, false);

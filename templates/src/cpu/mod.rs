@@ -11,6 +11,7 @@ mod experts;
 mod groups;
 mod hadamard;
 mod heads;
+mod predict;
 mod product;
 mod route;
 mod rows;
@@ -20,8 +21,11 @@ mod taps;
 use kernels_ir::layout::padded;
 use kernels_ir::{BlockOp, Builder, Float, Int, IntoFloat, IntoInt, Kernel, Pointer, Shape};
 
+use crate::gpu::experts::Predict;
+use crate::index::Index;
 use crate::rowwise::{Join, Rowwise};
 use crate::step::StepTable;
+use crate::streams;
 use crate::{Backend, ops};
 
 /// The operation that writes a coded activation and those that read it must have the same capacity of rows.
@@ -50,8 +54,25 @@ impl Cpu {
         [groups::sort(op), experts::gated(op)].into_iter().chain(folding).chain([experts::down(op)]).collect()
     }
 
+    /// Its `weights` are [`Predict::by_inputs`].
+    pub fn predict(op: &Predict) -> Vec<Kernel> {
+        vec![predict::predict(op)]
+    }
+
     pub fn add_shared(op: &ops::AddShared) -> Vec<Kernel> {
         vec![rows::add_shared(op)]
+    }
+
+    pub fn index(op: &Index) -> Vec<Kernel> {
+        op.kernels(&start, if op.rows.capacity > LIGHT_ROWS { 1 } else { 8 })
+    }
+
+    pub fn recall(op: &streams::Recall) -> Vec<Kernel> {
+        vec![op.kernel(&start)]
+    }
+
+    pub fn blend(op: &streams::Blend) -> Vec<Kernel> {
+        vec![rowwise::blend(op)]
     }
 
     pub fn delta_net(op: &ops::DeltaNet) -> Vec<Kernel> {
@@ -108,6 +129,11 @@ const LIGHT_ROWS: usize = 8;
 fn routine(name: &str, parts: [usize; 2], rows: ops::Rows, batch: usize) -> Builder {
     let grid = [parts[0], parts[1], rows.capacity.div_ceil(batch)].map(|items| items as u32);
     Builder::new(format!("cpu_{name}_r{}", rows.capacity), Shape { grid, threads: 1, subgroup: 1 })
+}
+
+/// For the kernels that a workgroup of any size can run.
+fn start(name: &str, [parts, rows]: [usize; 2], _: usize) -> Builder {
+    Builder::new(format!("cpu_{name}_r{rows}"), Shape { grid: [parts as u32, rows as u32, 1], threads: 1, subgroup: 1 })
 }
 
 /// Calls `body` with the first row of the item's batch and the number of its rows in the step, unless there are none.

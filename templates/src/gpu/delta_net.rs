@@ -328,7 +328,8 @@ impl<'k> Head<'k, '_> {
             let (values, weights) =
                 ((results + quad * 16).floats::<4>(), (k.buffer("norm", quads * 16) + quad * 16).floats::<4>());
             let gates = (self.projected(start + row).at(op.offsets()[0]) + whole * 16).floats::<4>();
-            let gated = from_fn(|i| values[i] * factor * weights[i] * silu(gates[i]));
+            let open = |gate| if op.has_sigmoid_gate { sigmoid(k, gate) } else { silu(gate) };
+            let gated = from_fn(|i| values[i] * factor * weights[i] * open(gates[i]));
             output.store(
                 start + row,
                 op.place_of(k.workgroup(0)) * quads + quad,

@@ -12,7 +12,7 @@ mod matvec;
 mod mma;
 mod parts;
 mod products;
-mod reduce;
+pub(crate) mod reduce;
 mod rowwise;
 mod scaling;
 mod taps;
@@ -23,8 +23,10 @@ use kernels_ir::picks::CANDIDATES;
 use kernels_ir::{Builder, Float, Int, Kernel, Shape};
 
 use crate::embed::picked_token;
+use crate::index::Index;
 use crate::rowwise::{Join, Rowwise};
 use crate::step::StepTable;
+use crate::streams;
 use crate::{Backend, ops};
 use activation::Output;
 
@@ -72,6 +74,24 @@ impl Gpu {
                 (list + 8 + row * 8).set_ints([tile, row]);
             });
         })]
+    }
+
+    /// For the kernels that a workgroup of any size can run.
+    fn start(&self, name: &str, [x, rows]: [usize; 2], threads: usize) -> Builder {
+        self.kernel(format!("{name}_r{rows}"), [x, rows, 1], threads.min(256))
+    }
+
+    pub fn index(&self, op: &Index) -> Vec<Kernel> {
+        let parts = (4 * self.processors / op.rows.capacity).clamp(1, op.context.div_ceil(512).min(64));
+        op.kernels(&|name, grid, threads| self.start(name, grid, threads), parts)
+    }
+
+    pub fn recall(&self, op: &streams::Recall) -> Vec<Kernel> {
+        vec![op.kernel(&|name, grid, threads| self.start(name, grid, threads))]
+    }
+
+    pub fn blend(&self, op: &streams::Blend) -> Vec<Kernel> {
+        vec![rowwise::blend(self, op)]
     }
 
     pub fn delta_net(&self, op: &ops::DeltaNet) -> Vec<Kernel> {

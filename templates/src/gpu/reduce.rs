@@ -20,7 +20,7 @@ pub(super) fn subgroup_max<'k>(k: &'k Builder, value: Float<'k>) -> Float<'k> {
     across(value, 1, k.shape().subgroup as usize, Float::max)
 }
 
-pub(super) fn workgroup_sum<'k>(k: &'k Builder, value: Float<'k>) -> Float<'k> {
+pub(crate) fn workgroup_sum<'k>(k: &'k Builder, value: Float<'k>) -> Float<'k> {
     let (subgroup, threads) = (k.shape().subgroup as usize, k.shape().threads as usize);
     let (partials, partial) = (k.shared(4 * threads / subgroup), subgroup_sum(k, value));
     k.when((k.thread() % subgroup).equals(0), || partials.at(k.thread() / subgroup).set_float(partial));
@@ -28,6 +28,6 @@ pub(super) fn workgroup_sum<'k>(k: &'k Builder, value: Float<'k>) -> Float<'k> {
     sum((0..threads / subgroup).map(|index| partials.at(index).float()))
 }
 
-pub(super) fn sum<'k>(terms: impl IntoIterator<Item = Float<'k>>) -> Float<'k> {
+pub(crate) fn sum<'k>(terms: impl IntoIterator<Item = Float<'k>>) -> Float<'k> {
     terms.into_iter().reduce(|a, b| a + b).expect("a sum has a term")
 }

@@ -8,9 +8,10 @@ use kernels_ir::{Float, Int, Kernel};
 use super::activation::Output;
 use super::epilogue::gate;
 use super::reduce::{sum, workgroup_sum};
-use super::{Gpu, logistic_divisor};
+use super::{Gpu, logistic_divisor, sigmoid, silu};
 use crate::rowwise::{Join, Operand, Out, Rowwise, Step};
 use crate::step::StepTable;
+use crate::streams::Blend;
 
 /// The channels that a workgroup takes where no norm decides that.
 const SEGMENT: usize = 512;
@@ -38,20 +39,32 @@ pub(super) fn rowwise(gpu: &Gpu, op: &Rowwise) -> Kernel {
         let load = |first: usize| {
             let index = k.thread() + first;
             let inside = index.min(own_quads - 1);
-            let read = |operand: Operand| (operand.in_row(&k, rows, source) + (start + inside) * 16).floats();
+            let read_at = |operand: Operand, quad| (operand.in_row(&k, rows, source) + quad * 16).floats();
+            let (quad, read) = (start + inside, |operand: Operand| read_at(operand, start + inside));
             let operand = |(number, step): (usize, &Step)| match *step {
                 Step::Norm { .. } => (op.vector(&k, number) + inside * 16).floats(),
-                Step::Shift => (op.vector(&k, number) + (start + inside) * 16).floats(),
+                Step::Shift | Step::NormEach { .. } => (op.vector(&k, number) + (start + inside) * 16).floats(),
                 Step::ScaleBy => [op.vector(&k, number).float(); 4],
                 Step::Scale(number) | Step::SoftCap(number) => [k.float(number); 4],
                 Step::Add(other) | Step::Gate(_, other) => read(other),
+                Step::Silu | Step::Repeat(_) => [k.float(1.0); 4],
+                Step::Weigh(run, weights) => [weights.in_row(&k, rows, source).at(quad / (run / 4)).float(); 4],
+                Step::AddAt([first, len], other) => {
+                    let (own, len) = (quad - first / 4, len / 4);
+                    read_at(other, own.min(len - 1)).map(|x| own.below(len).select(x, 0.0))
+                }
             };
-            Quad { index, values: read(op.source), operands: op.steps.iter().enumerate().map(operand).collect() }
+            let own = if let Some(Step::Repeat(run)) = op.steps.first() { quad % (run / 4) } else { quad };
+            Quad {
+                index,
+                values: read_at(op.source, own),
+                operands: op.steps.iter().enumerate().map(operand).collect(),
+            }
         };
         let mut held: Vec<Quad<'_>> = (0..quads).step_by(threads).map(load).collect();
         for (number, &step) in op.steps.iter().enumerate() {
             let mut factor = k.float(1.0);
-            if let Step::Norm { run, epsilon } = step {
+            if let Step::Norm { run, epsilon } | Step::NormEach { run, epsilon } = step {
                 let squares =
                     held.iter().map(|quad| quad.index.below(quads).select(sum(quad.values.map(|x| x * x)), 0.0));
                 factor = factor / workgroup_sum(&k, sum(squares)).mul_add(1.0 / run as f32, epsilon).sqrt();
@@ -59,9 +72,11 @@ pub(super) fn rowwise(gpu: &Gpu, op: &Rowwise) -> Kernel {
             for Quad { values, operands, .. } in &mut held {
                 let (x, y) = (*values, operands[number]);
                 *values = from_fn(|i| match step {
-                    Step::Norm { .. } => x[i] * factor * y[i],
-                    Step::Add(_) | Step::Shift => x[i] + y[i],
-                    Step::Scale(_) | Step::ScaleBy => x[i] * y[i],
+                    Step::Norm { .. } | Step::NormEach { .. } => x[i] * factor * y[i],
+                    Step::Repeat(_) => x[i],
+                    Step::Silu => silu(x[i]),
+                    Step::Add(_) | Step::Shift | Step::AddAt(..) => x[i] + y[i],
+                    Step::Scale(_) | Step::ScaleBy | Step::Weigh(..) => x[i] * y[i],
                     Step::Gate(activation, _) => gate(activation, x[i], y[i]),
                     Step::SoftCap(cap) => k.float(2.0 * cap) / logistic_divisor(x[i] * (2.0 / cap)) - y[i],
                 });
@@ -93,6 +108,29 @@ pub(super) fn join(gpu: &Gpu, op: &Join) -> Kernel {
             k.when(channel.below(piece.runs * piece.run), || {
                 let values = piece.from.in_row(&k, op.rows.capacity, row).at(channel).floats::<4>();
                 out.at(channel / piece.run * piece.stride + channel % piece.run + piece.start).set_floats(values);
+            });
+        }
+    });
+    k.finish()
+}
+
+pub(super) fn blend(gpu: &Gpu, op: &Blend) -> Kernel {
+    let k = gpu.per_quad("blend", op.rows, op.out_width());
+    let (row, channel) = (k.workgroup(1), (k.workgroup(0) * k.shape().threads as usize + k.thread()) * 4);
+    k.when(row.below(StepTable::new(&k).count(op.rows)), || {
+        let [normed, gates, out] = op.operands(&k, row).map(|row| row.at(channel));
+        k.when(channel.below(op.width), || {
+            let streams = Vec::from_iter(
+                (0..op.streams).map(|stream| [normed, gates].map(|row| row.at(stream * op.width).floats::<4>())),
+            );
+            let mean =
+                |i: usize| sum(streams.iter().map(|[x, gate]| x[i] * sigmoid(&k, gate[i]))) * (1.0 / op.streams as f32);
+            out.set_floats::<4>(from_fn(mean));
+        });
+        if let Some(rank) = op.rank {
+            let stream = channel - op.width;
+            k.when(stream.below(op.out_width() - op.width), || {
+                out.set_floats::<4>(from_fn(|i| op.weight(&k, row, rank, stream + i)))
             });
         }
     });

@@ -6,7 +6,7 @@ use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::types::{F32, I8, I16, I32, I64};
 use cranelift_codegen::ir::{self, AbiParam, InstBuilder, MemFlagsData, Signature};
 use cranelift_frontend::{FunctionBuilder, Variable};
-use kernels_ir::{Address, BinaryOp, BlockOp, Element, Expr, Kernel, Memory, Statement, Type, UnaryOp, Value};
+use kernels_ir::{Address, BinaryOp, BlockOp, Element, Expr, Extent, Kernel, Memory, Statement, Type, UnaryOp, Value};
 
 use super::machine::{Emitter, Machine, Operands, grids};
 use super::{Isa, blocks};
@@ -75,11 +75,22 @@ impl Lowering<'_, '_> {
     }
 
     fn address(&mut self, address: &Address) -> ir::Value {
-        let base = match address.memory {
-            Memory::Param(index) => self.params[index as usize],
-            Memory::Shared => self.shared,
+        let (mut base, extent) = match address.memory {
+            Memory::Param(index) => (self.params[index as usize], Some(self.kernel.params[index as usize].extent)),
+            Memory::Shared => (self.shared, None),
         };
-        let (offset, b) = (self.get(address.offset), self.b.get_mut());
+        let (mut offset, b) = (self.get(address.offset), self.b.get_mut());
+        if let Some(Extent::Items { count, item_bytes }) = extent {
+            let [last, size] = [count.saturating_sub(1), item_bytes.max(1)].map(|n| b.ins().iconst(I32, i64::from(n)));
+            let item = b.ins().udiv(offset, size);
+            // A hint may point past the last.
+            let item = b.ins().umin(item, last);
+            let (start, item) = (b.ins().imul(item, size), b.ins().uextend(I64, item));
+            let word = b.ins().iconst(I64, 8);
+            let entry = b.ins().imul(item, word);
+            let entry = b.ins().iadd(base, entry);
+            (base, offset) = (b.ins().load(I64, MemFlagsData::trusted(), entry, 0), b.ins().isub(offset, start));
+        }
         let offset = b.ins().uextend(I64, offset);
         let sum = b.ins().iadd(base, offset);
         if address.displacement == 0 { sum } else { b.ins().iadd_imm_s(sum, i64::from(address.displacement)) }

@@ -13,6 +13,7 @@ mod routines;
 compile_error!("PowerInfer runs on x86-64 and on 64-bit Arm");
 
 pub use isa::Isa;
+pub(crate) use pool::Move;
 pub use pool::{Crew, Pool};
 pub use routines::Routines;
 

@@ -25,6 +25,12 @@ const MAX_THREADS: usize = 1024;
 /// As much as a main thread has, since shared work may follow a grammar by recursion.
 const STACK_BYTES: usize = 8 << 20;
 
+/// What a thread copies at a time.
+const COPY_BYTES: usize = 128 << 10;
+
+/// Where to, where from, and how many bytes.
+pub(crate) type Move = (*mut u8, *const u8, usize);
+
 pub struct Pool {
     /// The threads besides the caller's.
     workers: Option<rayon::ThreadPool>,
@@ -140,10 +146,33 @@ impl Crew<'_> {
     /// positions and pages in the step table, and its items do not race. Offsets have 32 bits, so no page that it uses
     /// ends more than 4 GiB into its parameter.
     pub unsafe fn run(&self, routines: &Routines, index: usize, args: &[*mut u8]) {
-        let (board, job) = (&*self.pool.board, Job { routine: routines.get(index), args: args.as_ptr() });
+        // SAFETY: the caller vouches for the arguments, and `routines` keeps the code.
+        unsafe { self.run_routine(routines.get(index), args) }
+    }
+
+    /// Does some copies with all the threads.
+    ///
+    /// # Safety
+    ///
+    /// All the ranges are valid, and nothing else touches those that are written, or writes the others, during the call.
+    pub(crate) unsafe fn copy(&self, moves: &[Move]) {
+        let cut = |&(to, from, len_bytes): &Move| {
+            let part = move |at: usize| (to.wrapping_add(at), from.wrapping_add(at), COPY_BYTES.min(len_bytes - at));
+            (0..len_bytes).step_by(COPY_BYTES).map(part)
+        };
+        let mut parts: Vec<Move> = moves.iter().flat_map(cut).collect();
+        // SAFETY: the list has a part for each item, and the caller vouches for its ranges.
+        unsafe { self.run_routine(Routine::copying(parts.len()), &[parts.as_mut_ptr().cast()]) }
+    }
+
+    /// # Safety
+    ///
+    /// See [`Self::run`]. The routine's code is still loaded.
+    unsafe fn run_routine(&self, routine: Routine, args: &[*mut u8]) {
+        let (board, job) = (&*self.pool.board, Job { routine, args: args.as_ptr() });
         assert_eq!(args.len(), job.routine.params, "a routine takes an address for each parameter");
         let Some(workers) = self.pool.workers.as_ref().filter(|_| job.routine.items() > 1) else {
-            // SAFETY: the caller vouches for the arguments, and `routines` keeps the code.
+            // SAFETY: the caller vouches for the arguments and the code.
             return unsafe { job.run(0..job.routine.items()) };
         };
         // SAFETY: the last job was closed and every worker has left it. A `Crew` is unique, and stays on its thread.

@@ -52,6 +52,18 @@ impl Routines {
 }
 
 impl Routine {
+    /// Each item does one copy. It takes one argument: for each, where to, where from, and how many bytes.
+    pub fn copying(copies: usize) -> Self {
+        unsafe extern "C" fn copy(args: *const *mut u8, _: *mut u8, item: u32, _: u32, _: u32) {
+            // SAFETY: whoever runs a routine vouches for its arguments.
+            unsafe {
+                let (to, from, len_bytes) = *(*args).cast::<super::pool::Move>().add(item as usize);
+                to.copy_from_nonoverlapping(from, len_bytes);
+            }
+        }
+        Self { entry: copy, grid: [copies as u32, 1, 1], params: 1, shared_bytes: 0 }
+    }
+
     pub fn items(&self) -> usize {
         self.grid.iter().map(|&len| len as usize).product()
     }
@@ -125,8 +137,12 @@ fn define(module: &mut JITModule, kernel: &Verified, isa: Isa) -> Result<FuncId,
     if kernel.shape.threads != 1 {
         return Err("it was built for a GPU; compile the model again".to_owned());
     }
-    if let Some(param) = kernel.params.iter().find(|param| matches!(param.extent, Extent::Bytes(len) if len > 1 << 32))
-    {
+    let is_too_large = |extent: Extent| match extent {
+        Extent::Bytes(len) => len > 1 << 32,
+        Extent::Items { count, item_bytes } => u64::from(count) * u64::from(item_bytes) > 1 << 32,
+        Extent::PerPage(_) | Extent::PerSlot(_) | Extent::Table => false,
+    };
+    if let Some(param) = kernel.params.iter().find(|param| is_too_large(param.extent)) {
         return Err(format!("{} is over 4 GiB, past what its offsets reach; use a smaller type for it", param.name));
     }
     let (mut context, mut scratch) = (module.make_context(), FunctionBuilderContext::new());

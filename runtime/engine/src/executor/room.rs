@@ -40,7 +40,8 @@ impl Engine {
         let program = artifact.program()?;
         let (context, capacity) = wanted(&program, settings)?;
         let gpu_bytes = (0..program.gpus.len()).map(|gpu| program.gpu_bytes(gpu, capacity)).sum();
-        Ok(Needs { context, host_bytes: program.host_bytes(capacity), gpu_bytes })
+        let ram = settings.ram.or(artifact.manifest().summary.stated.ram).unwrap_or(u64::MAX);
+        Ok(Needs { context, host_bytes: program.host_bytes(capacity).min(ram), gpu_bytes })
     }
 
     /// Whether a load would now be refused for want of free memory on a card.

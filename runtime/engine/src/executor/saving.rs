@@ -17,6 +17,7 @@ impl Engine {
             state_bytes: self.item_bytes(Contents::State),
             is_cache_on_host: slices_of(program, Contents::Cache).all(|slice| self.gpu_of(slice.buffer).is_none()),
             gpu_bytes: (0..program.gpus.len()).map(|gpu| program.gpu_bytes(gpu, self.loaded.capacity)).collect(),
+            reuse_bytes: self.loaded.weights.ram_bytes.map(artifact::tiers::reuse_bytes),
         }
     }
 
@@ -73,7 +74,7 @@ impl Engine {
     fn gpu_of(&self, buffer: BufferId) -> Option<usize> {
         match self.loaded.program.buffer(buffer).home {
             Home::Gpu(gpu) => Some(gpu),
-            Home::Host | Home::Pinned => None,
+            Home::Host | Home::Pinned | Home::Disk => None,
         }
     }
 

@@ -33,6 +33,11 @@ impl Engine {
         Ok(self.counted(EXPERT_COUNTERS)?.map(|all| ExpertTraffic { link_bytes: all.link_bytes + early, ..all }))
     }
 
+    /// All that has been read from the disk in blocks, loading included.
+    pub fn disk_bytes(&self) -> u64 {
+        self.loaded.weights.disk_bytes()
+    }
+
     /// All that prefill has moved over the links since loading, either way.
     pub fn prefill_link_bytes(&mut self) -> Result<u64, StepError> {
         Ok(self.traffic.prefill_bytes + self.counted(EXPERT_READS)?.unwrap_or_default().link_bytes)

@@ -23,7 +23,8 @@ pub fn default_host_cache_bytes(available: Option<u64>) -> u64 {
 
 impl Budget {
     pub fn new(given: Option<u64>, available: Option<u64>, limits: &Limits, footprint: &Footprint) -> Self {
-        let bytes = given.unwrap_or(default_host_cache_bytes(available));
+        let bytes = given.or(footprint.reuse_bytes.map(|bytes| bytes.min(MOST_DEFAULT_BYTES)));
+        let bytes = bytes.unwrap_or(default_host_cache_bytes(available));
         let fit = |bytes: u64, each: usize| bytes.checked_div(each as u64).unwrap_or(0) as usize;
         // Without checkpoints hardly any page can be reused, so the first two come before all pages.
         let Footprint { page_bytes, state_bytes, .. } = *footprint;
@@ -59,8 +60,13 @@ mod tests {
             long_above: 64,
         };
         let divide = |given: Option<u64>, available_mib: u64, state_mib: usize, is_cache_on_host| {
-            let footprint =
-                Footprint { page_bytes: 1 << 20, state_bytes: state_mib << 20, is_cache_on_host, gpu_bytes: vec![] };
+            let footprint = Footprint {
+                reuse_bytes: None,
+                page_bytes: 1 << 20,
+                state_bytes: state_mib << 20,
+                is_cache_on_host,
+                gpu_bytes: vec![],
+            };
             let budget = Budget::new(given.map(|mib| mib << 20), Some(available_mib << 20), &limits, &footprint);
             (budget.pages, budget.checkpoints)
         };

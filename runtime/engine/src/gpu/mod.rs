@@ -13,11 +13,13 @@ use std::sync::{Arc, Mutex};
 
 use artifact::{Artifact, BufferId, ByteSize, Slice, Step};
 pub use card::Card;
+pub(crate) use cuda::try_pinning;
 pub use cuda::{cards, try_hand_off};
 pub(crate) use gauges::Gauges;
 pub(crate) use placement::choose;
 pub use vulkan::vulkan_cards;
 
+use crate::cpu::Crew;
 use crate::host::section_of;
 use crate::loaded::Loaded;
 use crate::{HandOff, LoadError, Settings};
@@ -62,14 +64,17 @@ pub(crate) trait Gpus: Send {
         Ok(None)
     }
 
+    /// Whether a GPU can read these weights, which lie in place, by itself.
+    fn reaches(&self, loaded: &Loaded, gpu: usize, weights: Slice) -> bool;
+
     /// Whether [`Self::replay`] can stand in for the GPUs' steps of a schedule.
     fn is_recorded(&self, schedule: usize) -> bool;
 
     /// Starts the GPUs' steps of a schedule, at the host's first wait. Its signals and waits must still be submitted.
-    fn replay(&mut self, loaded: &Loaded, schedule: usize) -> Result<(), String>;
+    fn replay(&mut self, loaded: &Loaded, schedule: usize, crew: &Crew<'_>) -> Result<(), String>;
 
     /// Queues a GPU's step, or carries out a signal or a wait of the host.
-    fn submit(&mut self, loaded: &Loaded, step: &Step, fill: Fill) -> Result<(), String>;
+    fn submit(&mut self, loaded: &Loaded, step: &Step, fill: Fill, crew: &Crew<'_>) -> Result<(), String>;
 
     /// Waits until the GPUs are idle. With `abandon`, what has not been started is dropped.
     fn finish(&mut self, abandon: bool) -> Result<(), String>;
@@ -83,14 +88,14 @@ fn setting<T: FromStr<Err = String>>(given: Option<T>, variable: &str) -> Result
     text.to_string_lossy().parse().map(Some).map_err(|why| LoadError::Setting(format!("{variable}: {why}")))
 }
 
-/// The most weights that may be pinned.
-pub(crate) fn pin_limit(settings: &Settings) -> Result<u64, LoadError> {
-    Ok(setting(settings.pin_limit.map(ByteSize), "POWERINFER_PIN_LIMIT")?.map_or(u64::MAX, |limit| limit.0))
+/// The most weights that may be pinned, if that is set.
+pub(crate) fn pin_limit(settings: &Settings) -> Result<Option<u64>, LoadError> {
+    Ok(setting(settings.pin_limit.map(ByteSize), "POWERINFER_PIN_LIMIT")?.map(|limit| limit.0))
 }
 
 /// Without `cards`, the interpreter runs whatever GPUs the program has.
 pub(crate) fn load(
-    artifact: &Artifact,
+    artifact: &Arc<Artifact>,
     loaded: &mut Loaded,
     cards: Option<Vec<Card>>,
     settings: &Settings,
@@ -108,11 +113,11 @@ pub(crate) fn load(
 fn upload_section(
     artifact: &Artifact,
     buffer: &artifact::Buffer,
-    card: &Card,
+    is_frugal: bool,
     mut write: impl FnMut(usize, &[u8]) -> Result<(), String>,
 ) -> Result<(), LoadError> {
-    // Shared memory has no room for the weights twice, even while they are checked.
-    if card.shares_memory {
+    // Neither shared memory nor a stated limit has room for the weights twice, even while they are checked.
+    if is_frugal {
         return artifact.stream_section(buffer, |offset, bytes| write(offset, bytes).map_err(LoadError::Device));
     }
     let bytes = section_of(artifact, buffer)?;
@@ -121,20 +126,20 @@ fn upload_section(
     Ok(())
 }
 
-/// Reads the list of an [`artifact::Action::Gather`], and gives the copies that it asks for.
+/// Reads the list of an [`artifact::Action::Gather`], and gives the items of `from` that it asks for, and where each goes.
 fn gathered(
     list: Range<usize>,
     from: Slice,
     to: Slice,
     item_bytes: u64,
     mut read: impl FnMut(Range<usize>) -> Result<Vec<u8>, String>,
-) -> Result<Vec<(Slice, Slice)>, String> {
+) -> Result<(Vec<usize>, Vec<Slice>), String> {
     let word = |bytes: &[u8], index: usize| u64::from(u32::from_le_bytes(bytes.as_chunks().0[index]));
     let end = list.start + 8 + 8 * word(&read(list.start..list.start + 4)?, 0) as usize;
-    let item = |slice: Slice, index: u64| {
-        (index < slice.len_bytes / item_bytes).then(|| slice.part(index * item_bytes, item_bytes))
-    };
+    let within = |slice: Slice, index: u64| (index < slice.len_bytes / item_bytes).then_some(index);
     let pairs = read(list.start + 8..end.min(list.end))?;
-    let copies = pairs.chunks_exact(8).map(|pair| item(from, word(pair, 0)).zip(item(to, word(pair, 1))));
+    let copies = pairs.chunks_exact(8).map(|pair| {
+        Some((within(from, word(pair, 0))? as usize, to.part(within(to, word(pair, 1))? * item_bytes, item_bytes)))
+    });
     copies.collect::<Option<_>>().filter(|_| end <= list.end).ok_or_else(|| "a gather leaves its buffers".to_owned())
 }

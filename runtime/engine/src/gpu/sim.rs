@@ -9,8 +9,10 @@ use kernels_ir::interpreter::{self, Binding, Buffer};
 
 use super::{Fill, Gpus, Place, Tap};
 use crate::LoadError;
+use crate::cpu::Crew;
 use crate::host::section_of;
 use crate::loaded::{Loaded, verified};
+use crate::tiers::{Pin, Pinner, place};
 
 pub(super) struct Simulator {
     kernels: Vec<Vec<Verified>>,
@@ -26,14 +28,28 @@ impl Tap for Vec<Buffer> {
     }
 }
 
+/// For so many GPUs.
+struct SimulatedPinner(usize);
+
+impl Pinner for SimulatedPinner {
+    unsafe fn pin(&mut self, start: *mut u8, _: usize) -> Result<Pin, String> {
+        Ok(Pin { addresses: vec![start.addr() as u64; self.0].into(), _hold: Box::new(()) })
+    }
+}
+
 impl Simulator {
-    pub fn load(artifact: &Artifact, loaded: &Loaded) -> Result<Self, LoadError> {
+    /// It pins only under a limit, where it acts as a card would.
+    pub fn load(artifact: &Arc<Artifact>, loaded: &mut Loaded) -> Result<Self, LoadError> {
+        let mut pinner = SimulatedPinner(loaded.program.gpus.len());
+        let is_limited = loaded.allowance.pin_bytes < u64::MAX || loaded.allowance.ram_bytes.is_some();
+        loaded.allowance.pin_bytes *= u64::from(is_limited);
+        place(artifact, loaded, is_limited.then_some(&mut pinner))?;
         let program = &loaded.program;
         let kernels = program.gpus.iter().map(|gpu| verified(artifact, gpu.kernels.iter().map(|kernel| &kernel.ir)));
         let buffers = program.buffers.iter().enumerate().map(|(index, buffer)| {
             let len_bytes = program.buffer_bytes(BufferId(index), loaded.capacity);
             Ok(match (buffer.home, buffer.contents) {
-                (Home::Host | Home::Pinned, _) => Buffer::default(),
+                (Home::Host | Home::Pinned | Home::Disk, _) => Buffer::default(),
                 (_, Contents::Section) => Buffer::holding(section_of(artifact, buffer)?.to_vec()),
                 (_, Contents::Scratch | Contents::Table { .. }) => Buffer::unwritten(len_bytes),
                 (_, Contents::Lasting | Contents::Cache | Contents::State) => Buffer::holding(vec![0; len_bytes]),
@@ -54,9 +70,32 @@ impl Simulator {
             // SAFETY: steps run one at a time here.
             unsafe { loaded.host.write(to.buffer, target, &bytes) };
         } else {
-            // SAFETY: steps run one at a time here.
+            let start = loaded.sources(from, 0, &[0])?[0].start;
+            // SAFETY: steps run one at a time here, and the source has the slice's bytes.
+            self.buffers()[to.buffer.0].write(target, unsafe { std::slice::from_raw_parts(start, len_bytes) });
+        }
+        Ok(())
+    }
+
+    fn gather(
+        &mut self,
+        loaded: &Loaded,
+        gpu: usize,
+        [list, from, to]: [Slice; 3],
+        item_bytes: u64,
+    ) -> Result<(), String> {
+        let read = |range: Range<usize>| self.read(gpu, list.buffer, range);
+        let (items, targets) = super::gathered(loaded.locate(list), from, to, item_bytes, read)?;
+        let scattered =
+            loaded.program.bank_of(from).filter(|_| loaded.reach_of(from).is_some() && !loaded.weights.is_whole());
+        let starts: Option<Vec<*const u8>> = match scattered {
+            Some(bank) => items.iter().map(|&item| loaded.weights.reachable(bank, item)).collect(),
+            None => Some(loaded.sources(from, item_bytes, &items)?.iter().map(|source| source.start).collect()),
+        };
+        for (start, to) in starts.ok_or("an expert is fetched that is out of reach")?.into_iter().zip(targets) {
+            // SAFETY: steps run one at a time here, and each source has an item.
             self.buffers()[to.buffer.0]
-                .write(target, unsafe { loaded.host.bytes(from.buffer, source..source + len_bytes) });
+                .write(loaded.locate(to).start, unsafe { std::slice::from_raw_parts(start, item_bytes as usize) });
         }
         Ok(())
     }
@@ -77,15 +116,19 @@ impl Gpus for Simulator {
         Ok(Some(self.buffers.clone()))
     }
 
+    fn reaches(&self, _: &Loaded, _: usize, _: Slice) -> bool {
+        true
+    }
+
     fn is_recorded(&self, _: usize) -> bool {
         false
     }
 
-    fn replay(&mut self, _: &Loaded, schedule: usize) -> Result<(), String> {
+    fn replay(&mut self, _: &Loaded, schedule: usize, _: &Crew<'_>) -> Result<(), String> {
         Err(format!("schedule {schedule} is not recorded"))
     }
 
-    fn submit(&mut self, loaded: &Loaded, step: &Step, fill: Fill) -> Result<(), String> {
+    fn submit(&mut self, loaded: &Loaded, step: &Step, fill: Fill, _: &Crew<'_>) -> Result<(), String> {
         let Some(gpu) = step.queue.gpu() else { return Ok(()) };
         match step.action {
             Action::Run { kernel, ref args } => {
@@ -98,12 +141,8 @@ impl Gpus for Simulator {
                     .map_err(|trap| trap.to_string())
             }
             Action::Copy { from, to, per_row } => self.copy(loaded, from, to, fill.bytes(from.len_bytes, per_row)),
-            Action::Gather { list, from, to, item_bytes, .. } => {
-                let read = |range: Range<usize>| self.read(gpu, list.buffer, range);
-                let copies = super::gathered(loaded.locate(list), from, to, item_bytes, read)?;
-                copies.into_iter().try_for_each(|(from, to)| self.copy(loaded, from, to, item_bytes as usize))
-            }
-            Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => Ok(()),
+            Action::Gather { list, from, to, item_bytes, .. } => self.gather(loaded, gpu, [list, from, to], item_bytes),
+            _ => Ok(()),
         }
     }
 

@@ -140,7 +140,13 @@ impl Stepper for Model {
 
     fn footprint(&self) -> Footprint {
         let state_bytes = if self.limits.slots > 0 { STATE_BYTES } else { 0 };
-        Footprint { page_bytes: 4 * self.limits.page_tokens, state_bytes, is_cache_on_host: false, gpu_bytes: vec![77] }
+        Footprint {
+            reuse_bytes: None,
+            page_bytes: 4 * self.limits.page_tokens,
+            state_bytes,
+            is_cache_on_host: false,
+            gpu_bytes: vec![77],
+        }
     }
 
     fn save_pages(&mut self, pages: &[u32]) -> Result<Vec<Vec<u8>>, StepError> {

@@ -4,7 +4,7 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use crate::{Lock, Status};
@@ -12,6 +12,11 @@ use crate::{Lock, Status};
 /// Afterwards, the file's own position is anywhere. So it is for [`write_all_at`].
 pub fn read_exact_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
     file.read_exact_at(bytes, offset)
+}
+
+/// The same file again, for reads that pass the system's cache by. Some file systems refuse that.
+pub fn open_direct(file: &File) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_DIRECT).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 pub fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {

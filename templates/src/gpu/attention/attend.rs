@@ -74,7 +74,7 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
     // The last rows of a prefill see the most, so they start first.
     let (first_row, first_head) = ((k.int(row_blocks - 1) - k.workgroup(0)) * plan.rows, k.workgroup(1) * plan.heads);
     let (row_count, count) = (table.count(op.rows), (plan.rows * plan.heads).next_multiple_of(teams));
-    let [first, last] = [0, plan.rows - 1].map(|row| table.row((first_row + row).min(row_count - 1)));
+    let [first, last] = [0, plan.rows - 1].map(|row| op.reader(&k, (first_row + row).min(row_count - 1)));
     let base = op.first_read(&k, first.position);
     let queries = Queries {
         k: &k,
@@ -190,15 +190,19 @@ impl<'k> Queries<'k, '_> {
 
     fn score(&self, start: Int<'k>) {
         let (k, plan, share) = (self.k, self.plan, self.share(STRETCH, self.teams));
-        let page = |item: Int<'k>| plan.op.page_of(self.last, (start + item).min(self.last.position));
-        let (pages, slot) = (Vec::from_iter(share.items.iter().copied().map(page)), k.thread() % PAGE_TOKENS);
+        let place = |item: Int<'k>| match plan.op.chosen {
+            Some(_) => plan.op.chosen_place(self.last, start + item),
+            None => (plan.op.page_of(self.last, (start + item).min(self.last.position)), k.thread() % PAGE_TOKENS),
+        };
+        let pages = Vec::from_iter(share.items.iter().copied().map(place));
         if let Some(shared) = self.value_scales {
-            shared.at(k.thread()).set_float(plan.value_scale(k, page(k.thread()), self.kv_head, slot).float());
+            let (page, slot) = place(k.thread());
+            shared.at(k.thread()).set_float(plan.value_scale(k, page, self.kv_head, slot).float());
         }
         let all = plan.channels / plan.per_load;
         let unroll = self.in_flight(&share, all);
         k.repeat(0, all, unroll, |first| {
-            let load = |page: Int<'k>, index: Int<'k>| {
+            let load = |(page, slot): (Int<'k>, Int<'k>), index: Int<'k>| {
                 let group = index / (KEY_GROUP / plan.per_load);
                 let scale = |_| plan.key_scales(k, page, self.kv_head, slot).at(group * PAGE_TOKENS).float();
                 let words = (plan.keys(k, page, self.kv_head) + slot * 16 + index * (PAGE_TOKENS * 16)).ints();
@@ -260,9 +264,15 @@ impl<'k> Queries<'k, '_> {
         let end = if stride == STRETCH { k.int(STRETCH) } else { (self.last.position + 1 - start).min(STRETCH) };
         k.repeat(0, end, stride, |outer| {
             let page = |offset: usize| plan.op.page_of(self.last, (start + outer + offset).min(self.last.position));
-            let pages: Vec<_> = (0..stride).step_by(PAGE_TOKENS).map(page).collect();
+            let pages: Vec<_> =
+                (0..stride).step_by(PAGE_TOKENS).filter(|_| plan.op.chosen.is_none()).map(page).collect();
             k.repeat(0, stride / plan.per_load, unroll, |first| {
                 let loads = |next: usize| {
+                    if plan.op.chosen.is_some() {
+                        let position = start + outer + (first + next) * plan.per_load;
+                        let load = |&channel| (plan.chosen_values(k, self.last, self.kv_head, position, channel), None);
+                        return Vec::from_iter(channels.iter().map(load));
+                    }
                     let values = plan.values(k, pages[next / page_loads], self.kv_head);
                     let values = values + (first + next % page_loads) * (plan.channels * 16);
                     Vec::from_iter(channels.iter().map(|&channel| ((values + channel * 16).ints(), None)))

@@ -66,7 +66,7 @@ impl<'k> Query<'k> {
             pack(plan, &Vec::from_iter(floats.into_iter().map(|float| float.min(HALF_MAX).max(-HALF_MAX))))
         };
         Self {
-            position: StepTable::new(k).row(row).position,
+            position: plan.op.seen_position(StepTable::new(k).row(row).position),
             vector: (0..plan.channels).step_by(32).map(halves).collect(),
             largest: k.variable(HIDDEN),
             total: k.variable(0.0),
@@ -144,13 +144,16 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
     let (first_head, first_row) = (k.workgroup(0) * plan.heads, (k.int(row_blocks - 1) - k.workgroup(1)) * plan.rows);
     let (table, part, subgroup, g) = (StepTable::new(&k), k.workgroup(2), k.thread() / 32, lane(&k).0);
     let count = table.count(op.rows);
-    let ends @ [_, last] = [0, plan.rows - 1].map(|row| table.row((first_row + row).min(count - 1)));
+    let ends @ [_, last] = [0, plan.rows - 1].map(|row| op.reader(&k, (first_row + row).min(count - 1)));
     let first = op.first_read(&k, ends[0].position) + part * plan.stretch;
     k.when(first_row.below(count).and(first.below(last.position + 1)), || {
         let (indices, mixed) = if op.one_sequence {
             (vec![subgroup * 16 + g, subgroup * 16 + g + 8], (k.int(0), channels))
         } else {
-            (vec![g], (subgroup * (channels / SUBGROUPS), channels / SUBGROUPS))
+            (
+                (0..plan.heads).step_by(8).map(|first| g + first).collect(),
+                (subgroup * (channels / SUBGROUPS), channels / SUBGROUPS),
+            )
         };
         let cache = Staged::new(&k, plan, last, first_head / (op.heads / op.kv_heads));
         let pages = cache.pages_at(first);

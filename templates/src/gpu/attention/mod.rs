@@ -18,7 +18,9 @@ use kernels_ir::{Builder, Int, Kernel, Pointer};
 
 use super::Gpu;
 use crate::cache::KEY_GROUP;
+use crate::index::BLOCK;
 use crate::ops::{self, CacheType};
+use crate::step::StepRow;
 
 /// A stretch without tensor cores.
 const STRETCH: usize = 128;
@@ -44,12 +46,14 @@ struct Plan<'a> {
     parts: usize,
 }
 
-pub(super) fn attention(gpu: &Gpu, op: &ops::Attention) -> Vec<Kernel> {
-    let sharing = op.heads / op.kv_heads;
-    let heads = (1..=8).rfind(|heads| sharing.is_multiple_of(*heads)).unwrap_or(1);
+pub(super) fn attention(gpu: &Gpu, given: &ops::Attention) -> Vec<Kernel> {
+    // Rows that see different blocks share no reads, so even those of a prompt go one by one.
+    let op = &ops::Attention { one_sequence: given.one_sequence && given.chosen.is_none(), ..*given };
     let per_load = 16 / op.cache.channel_bytes();
     let channels = op.head_width.next_multiple_of(per_load);
     let with_mma = gpu.tensor_cores && op.head_width.is_multiple_of(32) && op.head_width <= 256;
+    let most_heads = if with_mma && op.chosen.is_some() { 16 } else { 8 };
+    let heads = (1..=most_heads).rfind(|heads| (op.heads / op.kv_heads).is_multiple_of(*heads)).unwrap_or(1);
     let (most_queries, stretch) =
         if with_mma { (mma::QUERIES, mma::stretch(channels)) } else { (attend::most_queries(gpu, channels), STRETCH) };
     let (rows, parts) = if op.one_sequence {
@@ -59,7 +63,7 @@ pub(super) fn attention(gpu: &Gpu, op: &ops::Attention) -> Vec<Kernel> {
     };
     let plan = Plan { op, per_load, channels, heads, rows, stretch, parts };
     let attend = if with_mma { mma::attend } else { attend::attend };
-    vec![place::place(gpu, &plan), attend(gpu, &plan), combine::combine(gpu, &plan)]
+    vec![place::place(gpu, &Plan { op: given, ..plan }), attend(gpu, &plan), combine::combine(gpu, &plan)]
 }
 
 impl Plan<'_> {
@@ -82,6 +86,26 @@ impl Plan<'_> {
 
     fn values<'k>(&self, k: &'k Builder, page: Int<'k>, kv_head: Int<'k>) -> Pointer<'k> {
         self.keys(k, page, kv_head) + PAGE_TOKENS * self.channels * self.op.cache.channel_bytes()
+    }
+
+    /// One channel of a load's worth of values, from a position among a reader's chosen blocks.
+    fn chosen_values<'k>(
+        &self,
+        k: &'k Builder,
+        reader: StepRow<'k>,
+        kv_head: Int<'k>,
+        first: Int<'k>,
+        channel: Int<'k>,
+    ) -> [Int<'k>; 4] {
+        let (channel_bytes, mut words) = (self.op.cache.channel_bytes(), vec![]);
+        for next in (0..self.per_load).step_by(BLOCK) {
+            let (page, slot) = self.op.chosen_place(reader, first + next);
+            let at = self.values(k, page, kv_head)
+                + (slot / self.per_load * self.channels + channel) * 16
+                + slot % self.per_load * channel_bytes;
+            words.extend(if channel_bytes == 2 { at.ints::<2>().to_vec() } else { vec![at.int()] });
+        }
+        std::array::from_fn(|word| words[word])
     }
 
     /// The scale of the first group of a key, in an 8-bit cache. Each next one lies [`PAGE_TOKENS`] floats on.

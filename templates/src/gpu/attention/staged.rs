@@ -35,7 +35,7 @@ pub(super) enum Side {
     Values,
 }
 
-/// Sixteen codes on their way to shared memory.
+/// Sixteen bytes on their way to shared memory.
 pub(super) struct Pending<'k> {
     side: Side,
     to: Pointer<'k>,
@@ -74,9 +74,13 @@ impl<'k, 'a> Staged<'k, 'a> {
         Self { k, plan, last, kv_head, pages }
     }
 
-    /// Those of the stretch from `start`. Past the last position they repeat its page.
+    /// Those of the stretch from `start`. Past the last position they repeat its page. Chosen blocks lie in many, so
+    /// the first position stands for each page's worth.
     pub fn pages_at(&self, start: Int<'k>) -> Vec<Int<'k>> {
-        let page = |first: usize| self.plan.op.page_of(self.last, (start + first).min(self.last.position));
+        let page = |first: usize| match self.plan.op.chosen {
+            Some(_) => start + first,
+            None => self.plan.op.page_of(self.last, (start + first).min(self.last.position)),
+        };
         (0..self.plan.stretch).step_by(PAGE_TOKENS).map(page).collect()
     }
 
@@ -86,6 +90,9 @@ impl<'k, 'a> Staged<'k, 'a> {
 
     /// Starts on one side of a stretch. It is in place after [`Self::finish`] and a barrier.
     pub fn start(&self, side: Side, pages: &[Int<'k>]) -> Vec<Pending<'k>> {
+        if self.plan.op.chosen.is_some() {
+            return self.start_chosen(side, pages);
+        }
         let (&Self { k, plan, kv_head, .. }, mut pending) = (self, vec![]);
         let threads = k.shape().threads as usize;
         for (&page, &to) in pages.iter().zip(&self.pages[side as usize]) {
@@ -107,6 +114,34 @@ impl<'k, 'a> Staged<'k, 'a> {
         pending
     }
 
+    /// A thread always takes one position's keys. Values come a block at a time, and so through registers.
+    fn start_chosen(&self, side: Side, firsts: &[Int<'k>]) -> Vec<Pending<'k>> {
+        let (&Self { k, plan, kv_head, last, .. }, mut pending) = (self, vec![]);
+        for (&first, &to) in firsts.iter().zip(&self.pages[side as usize]) {
+            let (page, slot) = plan.op.chosen_place(last, first + k.thread() % PAGE_TOKENS);
+            for index in (0..self.page_loads()).step_by(k.shape().threads as usize).map(|first| k.thread() + first) {
+                let inside = index.min(self.page_loads() - 1);
+                let key = plan.keys(k, page, kv_head) + (inside / PAGE_TOKENS * PAGE_TOKENS + slot) * 16;
+                let (codes, scale) = match (side, plan.op.cache) {
+                    (Side::Keys, CacheType::F16) => {
+                        k.stage(key, to + index * 16 + index / PAGE_TOKENS * GAP_BYTES);
+                        continue;
+                    }
+                    (Side::Keys, CacheType::Q8) => {
+                        let group = inside / (PAGE_TOKENS * KEY_GROUP / plan.per_load);
+                        (key.ints(), Some(plan.key_scales(k, page, kv_head, slot).at(group * PAGE_TOKENS).float()))
+                    }
+                    (Side::Values, _) => {
+                        let position = first + inside / plan.channels * plan.per_load;
+                        (plan.chosen_values(k, last, kv_head, position, inside % plan.channels), None)
+                    }
+                };
+                pending.push(Pending { side, to, index, codes, scale });
+            }
+        }
+        pending
+    }
+
     /// The same for the keys of a stretch that may lie past the last position.
     pub fn start_next(&self, start: Int<'k>, pages: &[Int<'k>]) -> Vec<Pending<'k>> {
         if self.plan.op.cache == CacheType::Q8 {
@@ -120,6 +155,10 @@ impl<'k, 'a> Staged<'k, 'a> {
         let (k, both) = (self.k, |half: usize| self.k.int(half * 0x1_0001));
         let is_even = self.page_loads().is_multiple_of(k.shape().threads as usize);
         for Pending { side, to, index, codes, scale } in pending {
+            if self.plan.op.cache == CacheType::F16 {
+                (to + index * 16 + index / side.run(self.plan.channels) * GAP_BYTES).set_ints(codes);
+                continue;
+            }
             let scale = scale.map(|scale| (scale * CODE_UNIT).pack_halves(scale * CODE_UNIT));
             // Halves from 16 on are a 64th apart. So with a code plus 128 for its low byte, one is 18 more than is wanted.
             let widen = |bytes: Int<'k>| {
@@ -140,8 +179,12 @@ impl<'k, 'a> Staged<'k, 'a> {
     /// In an 8-bit cache, what the staged values of this thread's positions are multiplied by.
     pub fn value_scales(&self, pages: &[Int<'k>]) -> Vec<Float<'k>> {
         let pages = pages.iter().filter(|_| self.plan.op.cache == CacheType::Q8);
-        let own = |&page| self.plan.value_scale(self.k, page, self.kv_head, lane(self.k).1 * 8);
-        let scales = pages.map(own).flat_map(|at| [at.floats::<4>(), at.at(4).floats()]);
+        let four = |page: Int<'k>, slot: Int<'k>| {
+            let (page, slot) =
+                self.plan.op.chosen.map_or((page, slot), |_| self.plan.op.chosen_place(self.last, page + slot));
+            self.plan.value_scale(self.k, page, self.kv_head, slot).floats::<4>()
+        };
+        let scales = pages.flat_map(|&page| [0, 4].map(|next| four(page, lane(self.k).1 * 8 + next)));
         scales.flatten().map(|scale| scale * CODE_UNIT).collect()
     }
 

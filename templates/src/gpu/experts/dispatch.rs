@@ -1,5 +1,6 @@
 //! Runs the cache of experts while decoding: finds the hits, and shares the misses between the link and the CPU.
 
+use kernels_ir::choices::{FETCHED, HIT};
 use kernels_ir::{Bool, Builder, Int, Kernel, Pointer};
 
 use super::rank::{Keys, Running};
@@ -16,7 +17,8 @@ pub(super) const EXPERT_MASK: usize = 1023;
 /// Reads `choices`, and updates `cache`, whose layout is [`CacheState`].
 ///
 /// It writes three job lists: `hits`, `fetched`, and `jobs`, which has both. `fetches` is the list for the gather that
-/// must come before `fetched` runs. `left` has the form of `choices`, with those for the CPU, numbered within the share.
+/// must come before `fetched` runs. `left` has the form of `choices`, numbered within the share, and marked as
+/// [`kernels_ir::choices`] says. Only experts that have an address in `reach` are fetched.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Dispatch {
     pub rows: Rows,
@@ -55,7 +57,13 @@ pub(super) fn sort_key<'k>(bits: Int<'k>, expert: Int<'k>) -> Int<'k> {
     (bits & (NONE - EXPERT_MASK)) | expert
 }
 
-/// Pairs the misses that have the largest keys with the spare slots that have the smallest. A thread is an expert.
+/// Whether this thread's expert can be fetched.
+pub(super) fn is_in_reach(k: &Builder, experts: usize) -> Bool<'_> {
+    let [low, high] = (k.buffer("reach", 8 * experts) + k.thread().min(experts - 1) * 8).ints();
+    k.int(0).below(low | high)
+}
+
+/// Pairs the misses in reach that have the largest keys with the spare slots that have the smallest. A thread is an expert.
 pub(super) struct Exchange<'k> {
     pub misses: Int<'k>,
     pub spares: Int<'k>,
@@ -73,16 +81,17 @@ impl<'k> Exchange<'k> {
         k: &'k Builder,
         capacity: usize,
         slot: Int<'k>,
-        (is_miss, miss_key): (Bool<'k>, Int<'k>),
+        (is_miss, is_in_reach, miss_key): (Bool<'k>, Bool<'k>, Int<'k>),
         (is_spare, spare_key): (Bool<'k>, Int<'k>),
         allowed: impl FnOnce(Int<'k>) -> Int<'k>,
     ) -> Self {
-        let [misses, spares] = Running::counts(k, [is_miss, is_spare]);
-        let miss_keys = Keys::share(k, (is_miss, miss_key ^ NONE), misses);
+        let (misses, is_miss) = (Running::sum(k, is_miss.select_int(1, 0)), is_miss.and(is_in_reach));
+        let [reached, spares] = Running::counts(k, [is_miss, is_spare]);
+        let miss_keys = Keys::share(k, (is_miss, miss_key ^ NONE), reached);
         let spare_keys = Keys::share(k, (is_spare, spare_key), spares);
         k.barrier();
         let (misses, spares) = (misses.total, spares.total);
-        let fetches = allowed(misses).min(spares);
+        let fetches = allowed(misses).min(spares).min(reached.total);
         let is_any = k.int(0).below(fetches);
         let (miss_rank, spare_rank) = (miss_keys.rank(is_miss.and(is_any)), spare_keys.rank(is_spare.and(is_any)));
         let is_fetched = is_miss.and(miss_rank.below(fetches));
@@ -104,7 +113,7 @@ pub(super) fn dispatch(gpu: &Gpu, op: &Dispatch) -> Kernel {
     let (own, exists) = (cache.at(expert * 2 + CacheState::HEADER_WORDS), expert.below(experts));
     // Everything is loaded at the start, so that the kernel waits for memory once.
     let [slot, heat] = cache.at(expert.min(experts - 1) * 2 + CacheState::HEADER_WORDS).ints();
-    let [wanted, fetched, left, expert_bytes] = cache.ints();
+    let ([wanted, fetched, left, expert_bytes], is_in_reach) = (cache.ints(), is_in_reach(&k, experts));
     let cpu_pace = if op.link_share > 0.0 { StepTable::new(&k).cpu_pace() } else { k.float(0.0) };
     let link_share =
         k.float(0.0).below(cpu_pace).select(k.float(op.link_pace) / (cpu_pace + op.link_pace), op.link_share);
@@ -116,7 +125,7 @@ pub(super) fn dispatch(gpu: &Gpu, op: &Dispatch) -> Kernel {
     let (is_miss, is_spare) = (slot.equals(NONE).and(is_wanted.equals(1)), slot.below(slots).and(is_wanted.equals(0)));
     let key = sort_key(heat.to_bits(), expert);
     let Exchange { misses, spares, fetches, miss_rank, is_fetched, is_evicted, freed } =
-        Exchange::new(&k, capacity, slot, (is_miss, key), (is_spare, key), |misses| {
+        Exchange::new(&k, capacity, slot, (is_miss, is_in_reach, key), (is_spare, key), |misses| {
             (misses.to_float() * link_share).round()
         });
 
@@ -142,11 +151,12 @@ pub(super) fn dispatch(gpu: &Gpu, op: &Dispatch) -> Kernel {
         let (local, is_ours) = (chosen - first, (chosen - first).below(experts));
         let [slot, is_new] = (outcomes + local.min(experts - 1) * 8).ints();
         let slot = is_ours.select_int(slot, NONE);
+        let way = is_new.equals(1).select_int(FETCHED as usize, HIT as usize);
         let lists = [
             ("jobs", slot),
             ("hits", is_new.equals(0).select_int(slot, NONE)),
             ("fetched", is_new.equals(1).select_int(slot, NONE)),
-            ("left", is_ours.and(slot.equals(NONE)).select_int(local, NONE)),
+            ("left", is_ours.select_int(local + slot.equals(NONE).select_int(0, way), NONE)),
         ];
         lists
             .into_iter()

@@ -3,7 +3,7 @@
 use kernels_ir::Kernel;
 use kernels_ir::layout::padded;
 
-use super::dispatch::{Exchange, sort_key};
+use super::dispatch::{Exchange, is_in_reach, sort_key};
 use super::{CacheState, Gpu, NONE, Share, pair_list};
 use crate::gpu::activation;
 use crate::gpu::reduce::{sum, workgroup_sum};
@@ -22,7 +22,7 @@ pub struct Predict {
     pub experts: usize,
 }
 
-/// Gives slots in `cache` to the surest of the guessed `choices` that have none, in place of the coldest experts that
+/// Gives slots in `cache` to the surest of the guessed `choices` that have none and are in `reach`, in place of the coldest experts that
 /// are not guessed. No heat changes, so a wrong guess is soon evicted.
 ///
 /// `fetches` is the list for the gather that must come before the layer's experts run. The second word of `swaps`,
@@ -93,7 +93,8 @@ impl Gpu {
         });
         let is_missing = exists.and(slot.equals(NONE)).and(k.float(0.5).below(sureness));
         let is_spare = exists.and(slot.below(slots)).and(sureness.below(0.5));
-        let (missing, spare) = ((is_missing, sort_key(sureness.to_bits(), expert)), (is_spare, sort_key(heat, expert)));
+        let missing = (is_missing, is_in_reach(&k, experts), sort_key(sureness.to_bits(), expert));
+        let spare = (is_spare, sort_key(heat, expert));
         let exchange = Exchange::new(&k, op.most, slot, missing, spare, |misses| misses.min(op.most));
 
         let list = k.buffer("fetches", 8 + 8 * op.most);

@@ -12,7 +12,7 @@ const TURN: usize = 8;
 
 /// The sum of a small number over the threads before this one, and over all.
 #[derive(Clone, Copy)]
-pub(super) struct Running<'k> {
+pub(crate) struct Running<'k> {
     pub before: Int<'k>,
     pub total: Int<'k>,
 }

@@ -1,5 +1,6 @@
 //! One planned GPU on a card: its memory, kernels and streams.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,9 +9,12 @@ use artifact::{Action, Artifact, BufferId, Contents, Home, Lane, Slice};
 use rayon::prelude::*;
 
 use super::driver::{Context, Event, Function, Memory, Module, Pin, Result, Stream};
+use super::passage::Passage;
 use crate::LoadError;
+use crate::cpu::Crew;
 use crate::gpu::{Card, Fill, gathered, upload_section};
 use crate::loaded::Loaded;
+use crate::tiers::{Phase, Source};
 
 pub(super) const PLUMBING: &str = include_str!("plumbing.ptx");
 const PLUMBING_THREADS: u32 = 256;
@@ -46,6 +50,9 @@ pub(super) struct Device {
     copy: Function,
     gather: Function,
     gather_blocks: u32,
+    pub passage: RefCell<Option<Passage>>,
+    /// In prefill, a buffer with lists of gathers, until a kernel writes it. Reading each list would make the host wait.
+    lists: RefCell<Option<(BufferId, Vec<u8>)>>,
     _modules: Vec<Module>,
     pub memory: Arc<Allocations>,
 }
@@ -62,7 +69,12 @@ impl Device {
         for id in loaded.program.buffers_at(Home::Gpu(index)) {
             if loaded.program.buffer(id).contents == Contents::Section {
                 let write = |offset, bytes: &[u8]| device.write(id, offset, bytes).and_then(|()| device.finish());
-                upload_section(artifact, loaded.program.buffer(id), card, write)?;
+                upload_section(
+                    artifact,
+                    loaded.program.buffer(id),
+                    card.shares_memory || loaded.allowance.ram_bytes.is_some(),
+                    write,
+                )?;
             }
         }
         Ok(device)
@@ -103,6 +115,8 @@ impl Device {
             copy: copy?,
             gather: gather?,
             gather_blocks: card.processors.min(GATHER_BLOCKS) as u32,
+            passage: RefCell::default(),
+            lists: RefCell::default(),
             _modules: modules,
             memory: Arc::new(Allocations(memory)),
         })
@@ -137,46 +151,93 @@ impl Device {
         unsafe { self.stream(lane).download(self.address(id, &range)?, &mut bytes) }.map(|()| bytes)
     }
 
-    /// Queues a kernel, a copy or a gather of a checked schedule.
-    pub fn work(&self, loaded: &Loaded, lane: Lane, action: &Action, fill: Fill) -> Result {
-        let (stream, address) = (self.stream(lane), |slice: Slice| self.address(slice.buffer, &loaded.locate(slice)));
+    /// Whether the host must help with each run of the step, which then cannot be in a graph.
+    pub fn needs_host(&self, loaded: &Loaded, action: &Action) -> bool {
+        let (Action::Copy { from, .. } | Action::Gather { from, .. }) = *action else { return false };
+        loaded.program.is_host_weights(from.buffer)
+            && loaded.weights.address_on(self.index, from).is_none()
+            && loaded.reach_of(from).is_none()
+    }
+
+    /// Queues a kernel, a copy or a gather of a checked schedule. A graph has no `crew`.
+    pub fn work(&self, loaded: &Loaded, lane: Lane, action: &Action, fill: Fill, crew: Option<&Crew<'_>>) -> Result {
+        if self.needs_host(loaded, action) {
+            return self.carry(loaded, lane, action, crew.ok_or("a graph cannot read weights that are not pinned")?);
+        }
+        let stream = self.stream(lane);
+        let address = |slice: Slice| match loaded.program.is_host_weights(slice.buffer) {
+            true => loaded.weights.address_on(self.index, slice).ok_or_else(|| "weights are out of reach".to_owned()),
+            false => self.address(slice.buffer, &loaded.locate(slice)),
+        };
         // SAFETY: the checker has shown that each slice lies in its buffer, covers what its kernel or copy reaches,
         // and is used by no other queue meanwhile. Allocations are rounded up, which covers a copy's rounding, and the
-        // buffers outlive the work, since every step ends by waiting for it.
+        // buffers outlive the work, since every step ends by waiting for it. A reach names only pinned items that stay.
         unsafe {
-            let upload =
-                |from: Slice, to: Slice, len_bytes| stream.upload(address(to)?, loaded.host_address(from), len_bytes);
             match *action {
                 Action::Run { kernel, ref args } => {
-                    let shape = loaded.program.gpus[self.index].kernels[kernel].ir.shape;
+                    let ir = &loaded.program.gpus[self.index].kernels[kernel].ir;
+                    let writes = |id| ir.params.iter().zip(args).any(|(param, arg)| param.written && arg.buffer == id);
+                    self.lists.borrow_mut().take_if(|(id, _)| writes(*id));
                     let mut args = args.iter().map(|&arg| address(arg)).collect::<Result<Vec<_>>>()?;
-                    stream.launch(self.kernels[kernel], shape.grid, shape.threads, &mut args)
+                    stream.launch(self.kernels[kernel], ir.shape.grid, ir.shape.threads, &mut args)
                 }
                 Action::Copy { from, to, per_row } => {
                     let len_bytes = fill.bytes(from.len_bytes, per_row);
                     if lane == Lane::Link && loaded.program.buffer(from.buffer).home == Home::Pinned {
-                        return upload(from, to, len_bytes);
+                        return stream.upload(address(to)?, loaded.host_address(from), len_bytes);
                     }
                     let pieces = len_bytes.div_ceil(16) as u32;
                     let args = &mut [address(from)?, address(to)?, u64::from(pieces) * 16];
                     stream.launch(self.copy, [pieces.div_ceil(PLUMBING_THREADS).max(1), 1, 1], PLUMBING_THREADS, args)
                 }
-                Action::Gather { list, from, to, item_bytes, .. } if self.reachable[from.buffer.0].is_some() => {
-                    let args = &mut [address(list)?, address(from)?, address(to)?, item_bytes];
+                Action::Gather { list, from, to, item_bytes, .. } => {
+                    let (start, reach) = match (address(from), loaded.reach_of(from)) {
+                        (Err(_), Some(reach)) => (0, address(reach)?),
+                        (start, _) => (start?, 0),
+                    };
+                    let args = &mut [address(list)?, start, reach, address(to)?, item_bytes];
                     stream.launch(self.gather, [self.gather_blocks, 1, 1], PLUMBING_THREADS, args)
                 }
-                // Only the host can read weights that are not pinned. The driver stages them through its own ring.
-                Action::Gather { list, from, to, item_bytes, .. } => {
-                    let copies = gathered(loaded.locate(list), from, to, item_bytes, |range| {
-                        self.read(lane, list.buffer, range)
-                    })?;
-                    copies.into_iter().try_for_each(|(from, to)| upload(from, to, item_bytes as usize))
-                }
-                Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => {
-                    Err("a hand-off is not work".into())
-                }
+                _ => Err("a hand-off is not work".into()),
             }
         }
+    }
+
+    /// Has the host do a copy or a gather of weights that are not all pinned in place.
+    fn carry(&self, loaded: &Loaded, lane: Lane, action: &Action, crew: &Crew<'_>) -> Result {
+        let (from, item_bytes, (items, targets)) = match *action {
+            Action::Gather { list, from, to, item_bytes, .. } => {
+                let read = |range: Range<usize>| self.read_list(loaded, list.buffer, range);
+                (from, item_bytes, gathered(loaded.locate(list), from, to, item_bytes, read)?)
+            }
+            Action::Copy { from, to, .. } => (from, from.len_bytes, (vec![0], vec![to])),
+            _ => return Err("only weights are carried".into()),
+        };
+        let targets = targets.into_iter().map(|to| self.address(to.buffer, &loaded.locate(to)));
+        let copies = targets.collect::<Result<Vec<_>>>()?.into_iter().zip(loaded.sources(from, item_bytes, &items)?);
+        let (mut passage, stream) = (self.passage.borrow_mut(), self.stream(lane));
+        let (direct, staged): (Vec<(u64, Source)>, _) =
+            copies.partition(|(_, source)| source.is_pinned || passage.is_none());
+        // SAFETY: each source has an item, and stays if it is pinned. A pinned frame that may change is staged, and
+        // without a passage none is pinned. The checker vouches for the targets.
+        unsafe {
+            direct.iter().try_for_each(|&(to, source)| stream.upload(to, source.start, item_bytes as usize))?;
+            passage.as_mut().map_or(Ok(()), |passage| passage.send(stream, &staged, item_bytes as usize, crew))
+        }
+    }
+
+    /// Waits for the kernel that wrote them, and not for the link.
+    fn read_list(&self, loaded: &Loaded, id: BufferId, range: Range<usize>) -> Result<Vec<u8>> {
+        let is_scratch = loaded.program.buffer(id).contents == Contents::Scratch;
+        if !is_scratch || !matches!(loaded.weights.phase(), Phase::Prefill { .. }) {
+            return self.read(Lane::Compute, id, range);
+        }
+        let mut lists = self.lists.borrow_mut();
+        let held = match lists.take().filter(|(own, _)| *own == id) {
+            Some(held) => held,
+            None => (id, self.read(Lane::Compute, id, 0..loaded.program.buffer_bytes(id, loaded.capacity))?),
+        };
+        Ok(lists.insert(held).1[range].to_vec())
     }
 
     /// Queues a kernel that sets the flag at an address from [`super::flags::Flags`].
@@ -194,6 +255,7 @@ impl Device {
     }
 
     pub fn finish(&self) -> Result {
+        self.lists.take();
         let compute = self.compute.finish();
         self.link.finish().and(compute)
     }

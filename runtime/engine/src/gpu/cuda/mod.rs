@@ -5,6 +5,7 @@ mod driver;
 mod flags;
 mod gauge;
 mod management;
+mod passage;
 mod probe;
 mod recording;
 mod stages;
@@ -14,18 +15,22 @@ mod trial;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use artifact::{Action, Artifact, BufferId, ByteSize, Contents, Flag, Home, Lane, Queue, Slice, Step};
+use artifact::{Action, Artifact, BufferId, Flag, Home, Lane, Queue, Slice, Step};
 use device::Device;
 use driver::{Pin, Result};
 use flags::Flags;
 pub(crate) use gauge::Gauges;
+use passage::Passage;
 pub use probe::cards;
 use recording::{Launcher, Recording};
 use tap::CudaTap;
 pub use trial::try_hand_off;
+pub(crate) use trial::try_pinning;
 
 use super::{Card, Fill, Gpus, Tap};
+use crate::cpu::Crew;
 use crate::loaded::Loaded;
+use crate::tiers::{self, Pinner, place};
 use crate::{HandOff, LoadError};
 
 /// The fields are dropped in order: graphs before the memory and kernels that they use.
@@ -44,7 +49,7 @@ pub(super) struct Cuda {
 
 impl Cuda {
     pub fn load(
-        artifact: &Artifact,
+        artifact: &Arc<Artifact>,
         loaded: &mut Loaded,
         cards: &[Card],
         hand_off: HandOff,
@@ -61,10 +66,9 @@ impl Cuda {
         let tap = CudaTap::new(devices.iter().map(|device| (&device.context, &device.memory)));
         let (tap, signallers) = (Arc::new(Mutex::new(tap.map_err(LoadError::Device)?)), vec![None; flag_count]);
         let mut cuda = Self { recordings: vec![], pins: vec![], flags, tap, devices, playing: None, signallers };
-        cuda.pin(loaded)?;
-        if !decodes_from_pinned_memory(loaded) {
-            tracing::warn!("decoding reads those weights too, so it may be faster when compiled with --no-stream");
-        } else if hand_off == HandOff::Flags && cuda.flags_arrive() {
+        cuda.pin_buffers(loaded).map_err(LoadError::Device)?;
+        place(artifact, loaded, Some(&mut cuda))?;
+        if hand_off == HandOff::Flags && cuda.flags_arrive() {
             cuda.recordings = cuda.launcher(loaded).record().map_err(LoadError::Device)?;
         }
         Ok(cuda)
@@ -77,35 +81,15 @@ impl Cuda {
         outcome.inspect_err(warn).is_ok()
     }
 
-    /// Pins the buffers that GPUs copy from and to. Weights that cannot be pinned stay in their file.
-    fn pin(&mut self, loaded: &mut Loaded) -> std::result::Result<(), LoadError> {
-        for id in loaded.program.buffers_at(Home::Pinned).collect::<Vec<_>>() {
-            let (buffer, len_bytes) = (loaded.program.buffer(id), loaded.program.buffer_bytes(id, loaded.capacity));
-            let (is_weights, size) = (buffer.contents == Contents::Section, ByteSize(len_bytes as u64));
-            let pinned = if loaded.host.is_mapped(id) {
-                Err("too little host memory is free, or POWERINFER_PIN_LIMIT is lower".to_owned())
-            } else {
-                // SAFETY: the buffer is anonymous memory, and the engine drops its GPUs before its host memory.
-                unsafe { Pin::new(&self.devices[0].context, loaded.host.address(id, &(0..len_bytes)), len_bytes) }
-            };
-            match pinned {
-                Ok(pin) => {
-                    self.devices
-                        .iter_mut()
-                        .try_for_each(|d| d.attach(id, &pin, len_bytes))
-                        .map_err(LoadError::Device)?;
-                    self.pins.push(pin);
-                }
-                Err(why) if is_weights => {
-                    let limit = if system::has_wddm() { " Windows pins about half of RAM at most." } else { "" };
-                    tracing::warn!(
-                        "cannot pin {size} of cold weights: {why}.{limit} They will cross the link through a staging buffer, \
-                         a fraction as fast and not while the CPU computes."
-                    );
-                    loaded.host.return_to_file(id, &buffer.name)?;
-                }
-                Err(why) => return Err(LoadError::Device(why)),
-            }
+    /// Pins those that GPUs copy from and to, but for the weights.
+    fn pin_buffers(&mut self, loaded: &Loaded) -> Result {
+        for id in loaded.program.buffers_at(Home::Pinned).filter(|&id| !loaded.program.is_host_weights(id)) {
+            let len_bytes = loaded.program.buffer_bytes(id, loaded.capacity);
+            // SAFETY: the buffer is anonymous memory, and the engine drops its GPUs before its host memory.
+            let pin =
+                unsafe { Pin::new(&self.devices[0].context, loaded.host.address(id, &(0..len_bytes)), len_bytes) }?;
+            self.devices.iter_mut().try_for_each(|device| device.attach(id, &pin, len_bytes))?;
+            self.pins.push(pin);
         }
         Ok(())
     }
@@ -135,17 +119,23 @@ impl Cuda {
     }
 }
 
-/// A graph cannot read weights that stay in their file. With `--no-stream`, only prefill does.
-fn decodes_from_pinned_memory(loaded: &Loaded) -> bool {
-    let decoding = loaded.program.schedules.iter().filter(|schedule| !schedule.head.is_empty());
-    let is_in_file =
-        |slice: &Slice| loaded.program.buffer(slice.buffer).home == Home::Pinned && loaded.host.is_mapped(slice.buffer);
-    let on_gpus = decoding.flat_map(|schedule| schedule.body.iter().chain(&schedule.head));
-    !on_gpus.filter(|step| step.queue != Queue::Host).any(|step| match &step.action {
-        Action::Copy { from, .. } | Action::Gather { from, .. } => is_in_file(from),
-        Action::Run { args, .. } => args.iter().any(is_in_file),
-        Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => false,
-    })
+impl Pinner for Cuda {
+    unsafe fn pin(&mut self, start: *mut u8, len_bytes: usize) -> Result<tiers::Pin> {
+        // SAFETY: the caller vouches for the memory.
+        let pin = unsafe { Pin::new(&self.devices[0].context, start, len_bytes) }?;
+        let addresses = self.devices.iter().map(|device| pin.address_on(&device.context)).collect::<Result<_>>()?;
+        Ok(tiers::Pin { addresses, _hold: Box::new(pin) })
+    }
+
+    fn take_passage(&mut self, start: *mut u8, len_bytes: usize) -> Result {
+        let each_bytes = len_bytes / self.devices.len() / 128 * 128;
+        for (index, device) in self.devices.iter_mut().enumerate() {
+            // SAFETY: the memory is pinned and lasts, and each device has a part of its own.
+            device.passage =
+                unsafe { Passage::new(&device.context, start.wrapping_add(index * each_bytes), each_bytes) }?.into();
+        }
+        Ok(())
+    }
 }
 
 impl Drop for Cuda {
@@ -172,19 +162,23 @@ impl Gpus for Cuda {
         Ok(Some(self.tap.clone()))
     }
 
+    fn reaches(&self, loaded: &Loaded, gpu: usize, weights: Slice) -> bool {
+        loaded.weights.address_on(gpu, weights).is_some()
+    }
+
     fn is_recorded(&self, schedule: usize) -> bool {
         schedule < self.recordings.len()
     }
 
-    fn replay(&mut self, loaded: &Loaded, schedule: usize) -> Result {
+    fn replay(&mut self, loaded: &Loaded, schedule: usize, crew: &Crew<'_>) -> Result {
         self.playing = Some(schedule);
-        self.launcher(loaded).launch(&self.recordings[schedule], None)
+        self.launcher(loaded).launch(&self.recordings[schedule], None, crew)
     }
 
-    fn submit(&mut self, loaded: &Loaded, step: &Step, fill: Fill) -> Result {
+    fn submit(&mut self, loaded: &Loaded, step: &Step, fill: Fill, crew: &Crew<'_>) -> Result {
         match (self.playing, &step.action) {
             (Some(schedule), &Action::Signal(flag)) => {
-                return self.launcher(loaded).launch(&self.recordings[schedule], Some(flag));
+                return self.launcher(loaded).launch(&self.recordings[schedule], Some(flag), crew);
             }
             (Some(_), &Action::Wait(flag)) => return self.await_flag(flag),
             _ => {}
@@ -207,7 +201,7 @@ impl Gpus for Cuda {
                     (Queue::Gpu(gpu, lane), Some(event)) => self.devices[gpu].stream(lane).wait(event)?,
                 }
             }
-            (Queue::Gpu(gpu, lane), work) => self.devices[gpu].work(loaded, lane, work, fill)?,
+            (Queue::Gpu(gpu, lane), work) => self.devices[gpu].work(loaded, lane, work, fill, Some(crew))?,
             (Queue::Host, _) => return Err("the host's work was given to a GPU".into()),
         }
         Ok(())

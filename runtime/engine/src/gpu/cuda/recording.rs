@@ -8,6 +8,7 @@ use super::device::Device;
 use super::driver::{Graph, Result};
 use super::flags::Flags;
 use super::stages::{self, Launch, Order};
+use crate::cpu::Crew;
 use crate::gpu::Fill;
 use crate::loaded::Loaded;
 
@@ -38,8 +39,12 @@ pub(super) struct Launcher<'a> {
 }
 
 impl Piece {
+    fn actions(&self) -> impl Iterator<Item = &Action> {
+        self.launches.iter().flat_map(|launch| if let Order::Run(run) = &launch.order { &run[..] } else { &[] })
+    }
+
     fn steps(&self) -> usize {
-        self.launches.iter().map(|launch| if let Order::Run(run) = &launch.order { run.len() } else { 0 }).sum()
+        self.actions().count()
     }
 }
 
@@ -73,13 +78,14 @@ impl Launcher<'_> {
             for (schedule, recording) in decoding().zip(&mut recordings) {
                 let pieces = recording.0.values_mut().flatten();
                 let long = pieces.filter(|piece| piece.gpu == gpu && piece.steps() >= LEAST_GRAPH_STEPS);
+                let long = long.filter(|piece| !piece.actions().any(|action| device.needs_host(self.loaded, action)));
                 // A graph saves a launch for each step, which counts for less where more rows make the steps longer.
                 candidates.extend(long.map(|piece| (piece.steps() as f64 / schedule.rows as f64, piece)));
             }
             tracing::debug!("gpu{gpu} has {} runs of steps, of which up to {most} are graphs", candidates.len());
             candidates.sort_by(|a, b| b.0.total_cmp(&a.0));
             for (_, piece) in candidates.into_iter().take(most) {
-                piece.graph = device.stream(piece.lane).record(|| self.queue(&piece.launches))?;
+                piece.graph = device.stream(piece.lane).record(|| self.queue(&piece.launches, None))?;
                 if piece.graph.is_none() {
                     tracing::warn!(
                         "gpu{gpu} is too full to record all its steps, so decoding is slower; free some of its memory"
@@ -92,23 +98,23 @@ impl Launcher<'_> {
     }
 
     /// Gives the GPUs the stage that follows a signal of the host, or else the start of the step.
-    pub fn launch(self, recording: &Recording, after: Option<Flag>) -> Result {
+    pub fn launch(self, recording: &Recording, after: Option<Flag>, crew: &Crew<'_>) -> Result {
         recording.0[&after].iter().try_for_each(|piece| match &piece.graph {
             // SAFETY: the graph holds a checked schedule's steps, and all their buffers live as long as it does. What
             // they wait for has been signalled by the host, or comes before them in the graph or on its stream.
             Some(graph) => unsafe { self.devices[piece.gpu].stream(piece.lane).replay(graph) },
-            None => self.queue(&piece.launches),
+            None => self.queue(&piece.launches, Some(crew)),
         })?;
         self.devices.iter().try_for_each(Device::flush)
     }
 
-    fn queue(self, launches: &[Launch]) -> Result {
+    fn queue(self, launches: &[Launch], crew: Option<&Crew<'_>>) -> Result {
         launches.iter().try_for_each(|&Launch { gpu, lane, ref order }| {
             let device = &self.devices[gpu];
             match *order {
                 Order::Run(ref run) => run.iter().try_for_each(|action| match *action {
                     Action::Signal(flag) => device.set_flag(lane, self.flags.address_on(&device.context, flag)?),
-                    _ => device.work(self.loaded, lane, action, Fill::ALL),
+                    _ => device.work(self.loaded, lane, action, Fill::ALL, crew),
                 }),
                 Order::Signal(flag) => device.stream(lane).signal(&device.events[flag.0]),
                 Order::Wait(from, flag) => device.stream(lane).wait(&self.devices[from].events[flag.0]),

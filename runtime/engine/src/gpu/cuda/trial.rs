@@ -1,4 +1,5 @@
-//! Tries a hand-off on a card, since some drivers hold work back, or hide its writes, until the host waits in them.
+//! Tries what only some drivers allow: hand-offs, since some hold work back or hide its writes until the host waits in
+//! them, and pinning much memory.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,7 +7,7 @@ use std::time::{Duration, Instant};
 use artifact::Flag;
 
 use super::device::PLUMBING;
-use super::driver::{Context, Module, Result, Stream};
+use super::driver::{Context, Module, Pin, Result, Stream};
 use super::flags::Flags;
 use crate::gpu::Card;
 
@@ -39,4 +40,19 @@ pub(super) fn on(context: &Arc<Context>) -> Result<Option<Duration>> {
         launched.and(stream.finish())?;
     }
     Ok(times.into_iter().min())
+}
+
+/// How much can be pinned with a piece to spare, if the system refuses before `most_bytes`.
+pub(crate) fn try_pinning(card: &Card, most_bytes: u64) -> Result<Option<u64>> {
+    const PIECE_BYTES: usize = 128 << 20;
+    let (context, mut held) = (Context::new(card.number)?, Vec::new());
+    while ((held.len() + 1) * PIECE_BYTES) as u64 <= most_bytes {
+        let Ok(mut memory) = system::anonymous(PIECE_BYTES) else { break };
+        // SAFETY: the memory is anonymous, and a pair drops its pin first.
+        match unsafe { Pin::new(&context, memory.as_mut_ptr(), PIECE_BYTES) } {
+            Ok(pin) => held.push((pin, memory)),
+            Err(_) => return Ok(Some((held.len().saturating_sub(1) * PIECE_BYTES) as u64)),
+        }
+    }
+    Ok(None)
 }

@@ -54,10 +54,10 @@ impl Device {
         pinned: Vec<Option<Chunks>>,
     ) -> std::result::Result<Self, LoadError> {
         let program = &loaded.program;
-        let card = &context.physical.card.clone();
+        let is_frugal = context.physical.card.shares_memory || loaded.allowance.ram_bytes.is_some();
         let mut device = Self::allocate(loaded, gpu, context, pinned).map_err(LoadError::Device)?;
         for id in program.buffers_at(Home::Gpu(gpu)).filter(|&id| program.buffer(id).contents == Contents::Section) {
-            upload_section(artifact, program.buffer(id), card, |offset, bytes| device.write(id, offset, bytes))?;
+            upload_section(artifact, program.buffer(id), is_frugal, |offset, bytes| device.write(id, offset, bytes))?;
         }
         Ok(device)
     }
@@ -95,31 +95,35 @@ impl Device {
         Ok(())
     }
 
+    pub fn reaches(&self, loaded: &Loaded, slice: Slice) -> bool {
+        self.buffers.chunks(slice.buffer).is_some_and(|chunks| chunks.covers(&loaded.locate(slice)))
+    }
+
     /// Has the host carry out a step whose host memory the device cannot reach.
     fn stage(&mut self, loaded: &Loaded, action: &Action, fill: Fill) -> Result {
-        let copies = match *action {
-            Action::Copy { from, to, per_row } => vec![(from, to, fill.bytes(from.len_bytes, per_row))],
+        let (from, len_bytes, (items, targets)) = match *action {
+            // The GPU knows that it cannot fetch any of them.
+            Action::Gather { from, .. } if loaded.reach_of(from).is_some() => return Ok(()),
             Action::Gather { list, from, to, item_bytes, .. } => {
-                let copies =
-                    gathered(loaded.locate(list), from, to, item_bytes, |range| self.read(list.buffer, range))?;
-                copies.into_iter().map(|(from, to)| (from, to, item_bytes as usize)).collect()
+                let read = |range| self.read(list.buffer, range);
+                (from, item_bytes as usize, gathered(loaded.locate(list), from, to, item_bytes, read)?)
             }
+            Action::Copy { from, to, per_row } => (from, fill.bytes(from.len_bytes, per_row), (vec![0], vec![to])),
             _ => return Err("a step is not of this program".into()),
         };
-        copies.into_iter().try_for_each(|(from, to, len_bytes): (Slice, Slice, usize)| {
-            let (source, target) = (loaded.locate(from).start, loaded.locate(to).start);
-            let source = source..source + len_bytes;
-            // SAFETY: the checker has shown that no other queue uses these slices meanwhile, and this step's own waits
-            // have been met: those for the host or another GPU when they came, and the others by `finish` below.
-            unsafe {
-                if loaded.program.buffer(from.buffer).home == Home::Pinned {
-                    self.finish()?;
-                    return self.write(to.buffer, target, loaded.host.bytes(from.buffer, source));
-                }
-                loaded.host.write(to.buffer, target, &self.read(from.buffer, source)?);
+        // SAFETY: the checker has shown that no other queue uses these slices meanwhile, and this step's own waits
+        // have been met: those for the host or another GPU when they came, and the others by `finish` below.
+        unsafe {
+            if loaded.program.buffer(from.buffer).home != Home::Pinned {
+                let (source, target) = (loaded.locate(from).start, loaded.locate(targets[0]).start);
+                loaded.host.write(targets[0].buffer, target, &self.read(from.buffer, source..source + len_bytes)?);
+                return Ok(());
             }
-            Ok(())
-        })
+            self.finish()?;
+            loaded.sources(from, len_bytes as u64, &items)?.into_iter().zip(targets).try_for_each(|(source, to)| {
+                self.write(to.buffer, loaded.locate(to).start, std::slice::from_raw_parts(source.start, len_bytes))
+            })
+        }
     }
 
     /// Submits what a lane holds, and gives the count that its stream reaches once all that is done.

@@ -102,7 +102,7 @@ impl Kernels {
                 }
                 vec![(list, false), (from, false), (to, true)]
             }
-            Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => return Ok(None),
+            _ => return Ok(None),
         };
         Ok(Some(Work { commands, accesses }))
     }

@@ -14,7 +14,7 @@ mod probe;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use artifact::{Action, Artifact, BufferId, Flag, Lane, Queue, Step};
+use artifact::{Action, Artifact, BufferId, Flag, Lane, Queue, Slice, Step};
 use ash::vk;
 use context::Context;
 use device::Device;
@@ -22,6 +22,7 @@ pub(crate) use gauge::Gauges;
 pub use probe::vulkan_cards;
 
 use super::{Card, Fill, Gpus};
+use crate::cpu::Crew;
 use crate::loaded::Loaded;
 use crate::{LoadError, Pinning};
 
@@ -39,12 +40,13 @@ pub(super) struct Vulkan {
 
 impl Vulkan {
     pub fn load(
-        artifact: &Artifact,
+        artifact: &std::sync::Arc<Artifact>,
         loaded: &mut Loaded,
         cards: &[Card],
         pinning: Option<Pinning>,
     ) -> std::result::Result<Self, LoadError> {
         let contexts = cards.iter().map(Context::new).collect::<Result<Vec<_>>>().map_err(LoadError::Device)?;
+        crate::tiers::place(artifact, loaded, None)?;
         let pinned = pinning::pin(artifact, loaded, &contexts, pinning)?;
         let load = |(gpu, (context, pinned))| Device::load(artifact, loaded, gpu, context, pinned);
         let devices = contexts.into_iter().zip(pinned).enumerate().map(load);
@@ -74,16 +76,20 @@ impl Gpus for Vulkan {
         self.devices[gpu].read(buffer, range)
     }
 
+    fn reaches(&self, loaded: &Loaded, gpu: usize, weights: Slice) -> bool {
+        self.devices[gpu].reaches(loaded, weights)
+    }
+
     /// Segments are recorded, but the host must still say when each is due.
     fn is_recorded(&self, _: usize) -> bool {
         false
     }
 
-    fn replay(&mut self, _: &Loaded, schedule: usize) -> Result {
+    fn replay(&mut self, _: &Loaded, schedule: usize, _: &Crew<'_>) -> Result {
         Err(format!("schedule {schedule} is not recorded as a whole"))
     }
 
-    fn submit(&mut self, loaded: &Loaded, step: &Step, fill: Fill) -> Result {
+    fn submit(&mut self, loaded: &Loaded, step: &Step, fill: Fill, _: &Crew<'_>) -> Result {
         match (step.queue, &step.action) {
             (Queue::Host, Action::Signal(_)) => Ok(()),
             (Queue::Gpu(gpu, lane), &Action::Signal(flag)) => {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use artifact::{Action, Artifact, BufferId, ByteSize, Contents, Home};
+use artifact::{Artifact, BufferId, ByteSize, Contents, Home};
 
 use super::Result;
 use super::context::Context;
@@ -39,6 +39,9 @@ pub(super) fn pin(
     for id in loaded.program.buffers_at(Home::Pinned).collect::<Vec<_>>() {
         let buffer = loaded.program.buffer(id).clone();
         let is_weights = buffer.contents == Contents::Section;
+        if is_weights && !loaded.weights.is_whole() {
+            continue;
+        }
         let uses = uses_of(loaded, id);
         let users: Vec<usize> = (0..contexts.len()).filter(|&gpu| uses.iter().any(|u| u.gpu == Some(gpu))).collect();
         let whole = 0..loaded.program.buffer_bytes(id, loaded.capacity);
@@ -73,9 +76,9 @@ pub(super) fn pin(
             };
             match why {
                 Some(why) if is_weights => tracing::warn!(
-                    "gpu{gpu} cannot read {} of cold weights in place: {why}. They will cross the link through a staging \
-                     buffer, a fraction as fast and while nothing computes. Decoding may be faster when compiled with \
-                     --no-stream.",
+                    "gpu{gpu} cannot read {} of cold weights in place: {why}. The CPU computes such experts, and \
+                     all else crosses the link through a staging buffer, a fraction as fast. Decoding may be faster when \
+                     compiled with --no-stream.",
                     ByteSize(buffer.len_bytes)
                 ),
                 Some(why) => tracing::debug!("gpu{gpu} reaches {} through a staging buffer: {why}", buffer.name),
@@ -96,11 +99,7 @@ fn uses_of(loaded: &Loaded, id: BufferId) -> Vec<Use> {
     let guesses = program.drafting.iter().flat_map(|drafting| &drafting.guesses);
     slices.extend(guesses.flat_map(|guess| [(guess.orders, None), (guess.picks, None)]));
     for step in program.steps() {
-        let used = match step.action {
-            Action::Run { ref args, .. } => &args[..],
-            Action::Copy { from, to, .. } | Action::Gather { from, to, .. } => &[from, to],
-            Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => &[],
-        };
+        let used = step.action.slices();
         slices.extend(used.iter().map(|&slice| (slice, step.queue.gpu())));
     }
     slices.retain(|(slice, _)| slice.buffer == id);

@@ -262,7 +262,11 @@ class Qwen35(Qwen3Next):
     def tensors(self) -> Tensors:
         yield from super().tensors()
         if self.drafts:
-            block = [matrix("nextn.eh_proj", self.width, 2 * self.width), *self.draft_vectors(), *self.layer(self.layers)]
+            block = [
+                matrix("nextn.eh_proj", self.width, 2 * self.width),
+                *self.draft_vectors(),
+                *self.layer(self.layers),
+            ]
             yield from (replace(tensor, name=f"blk.{self.layers}.{tensor.name}") for tensor in block)
 
     def draft_vectors(self) -> Tensors:

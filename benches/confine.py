@@ -1,4 +1,4 @@
-"""Makes a machine smaller for the programs that are timed: fewer cores, and less free memory on its first GPU."""
+"""Makes a machine smaller for the programs that are timed: fewer cores, less RAM, and less memory on its first GPU."""
 
 import ctypes
 import os
@@ -26,6 +26,42 @@ def on_cores(count: int) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+class LittleRam:
+    """A cgroup for one run, which counts the file cache too. It ends a program that needs more."""
+
+    def __init__(self, parent: Path, gib: float, file: Path) -> None:
+        self.folder, self.limit, self.file = parent / f"powerinfer-bench-{os.getpid()}", int(gib * 2**30), file
+        self.wrapper = ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(self.folder / "cgroup.procs")]
+
+    def __enter__(self) -> "LittleRam":
+        # What is cached already would be charged to whoever read it first.
+        with self.file.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        try:
+            self.folder.mkdir()
+        except OSError as error:
+            raise Failure(f"cannot make the cgroup {self.folder}: {error.strerror}") from error
+        limits = {"memory.max": self.limit, "memory.limit_in_bytes": self.limit}
+        if not self.files(*limits):
+            self.folder.rmdir()
+            raise Failure(f"{self.folder.parent} is no cgroup that can limit its children's memory")
+        limits |= {"memory.swap.max": 0, "memory.memsw.limit_in_bytes": self.limit}
+        for path in self.files(*limits):
+            path.write_text(str(limits[path.name]))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.folder.rmdir()
+
+    def files(self, *names: str) -> list[Path]:
+        """The two versions of cgroups have other names for the same things."""
+        return [path for name in names if (path := self.folder / name).exists()]
+
+    def peak(self) -> dict[str, int]:
+        return {"peak_ram_bytes": int(p.read_text()) for p in self.files("memory.peak", "memory.max_usage_in_bytes")}
 
 
 class Card:

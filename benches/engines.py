@@ -53,6 +53,14 @@ def medians(each: list[Json]) -> Json:
     return each[0] | numbers | {key: all(values) for key, values in columns.items() if isinstance(values[0], bool)}
 
 
+def size(gib: float) -> str:
+    return f"{int(gib * 1024)}MiB"
+
+
+def ram_flag(row: Row) -> list[str]:
+    return ["--ram", size(row.ram_gib)] if row.ram_gib else []
+
+
 class Ours:
     def __init__(self, folder: Path, work: Path) -> None:
         self.folder, self.work, self.artifact = folder, work, work / "model.pinfer"
@@ -77,10 +85,10 @@ class Ours:
 
     def compile(self, row: Row, model: Path) -> None:
         machine = self.machine(row.cores)
-        tables = [("[host]", machine["host"])]
+        tables = [("[host]", machine["host"] | ({"pinned": size(row.pinned_gib)} if row.pinned_gib else {}))]
         if row.on_gpu:
             # The limit on the card is not exact, so a little of it is left alone.
-            memory = row.gpu_gib and f"{int(row.gpu_gib * 1024) - 56}MiB"
+            memory = row.gpu_gib and size(row.gpu_gib - 56 / 1024)
             limits = {"memory": memory, "architecture": row.architecture, "processors": row.processors}
             tables.append(("[[gpu]]", machine["gpu"][0] | {key: value for key, value in limits.items() if value}))
         target = self.work / "target.toml"
@@ -89,7 +97,7 @@ class Ours:
                 print(heading, *(f"{key} = {json.dumps(value)}" for key, value in table.items()), sep="\n", file=file)
         flags = ["--target", target, "--ctx", row.context, "--json", "-o", self.artifact, *row.compile_flags]
         # Like llama.cpp, it leaves room for the sequences that run.
-        flags += ["--parallel", row.sequences]
+        flags += ["--parallel", row.sequences, *ram_flag(row)]
         done = run([self.folder / "powerinfer-compile", model, *flags])
         if done.returncode != 0:
             raise complaint(done)
@@ -99,8 +107,9 @@ class Ours:
     def bench(self, row: Row, wrapper: list[str]) -> Json:
         work = ["--text", PROMPTS / row.text] if row.text else ["--prompt", row.prompt, "--parallel", row.sequences]
         flags = [*work, "--generate", row.generate, "--threads", row.cores, "--json", *row.bench_flags]
-        command = [*wrapper, self.folder / "powerinfer", "bench", self.artifact, *flags]
-        return last_json(run(command, **({"POWERINFER_CPU": row.cpu_path} if row.cpu_path else {})))
+        command = [*wrapper, self.folder / "powerinfer", "bench", self.artifact, *flags, *ram_flag(row)]
+        variables = {"POWERINFER_CPU": row.cpu_path, "POWERINFER_PIN_LIMIT": row.pinned_gib and size(row.pinned_gib)}
+        return last_json(run(command, **{name: value for name, value in variables.items() if value}))
 
 
 class Peer:

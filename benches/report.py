@@ -7,6 +7,8 @@ Json = dict[str, Any]
 PHASES = ("decode", "prefill")
 # Random weights guess nothing right, so a speed with guesses rests on this share.
 ACCEPTANCE = 0.8
+# What a row is compared with, where that is not llama.cpp.
+OTHERS = {"is_speculation": "plain", "is_pinning": "all pinned"}
 
 
 def ratio(phase: Json) -> float | None:
@@ -61,13 +63,15 @@ def table(results: Json) -> str:
         flags = dict.fromkeys(f"`{row[name]['flags']}`" for name in PHASES if "flags" in row.get(name, {}))
         notes += [f"{row['name']}: llama.cpp did best with {', and in prefill with '.join(flags)}"] if flags else []
         notes += [f"{row['name']}: {of_round(row['round'], row['decode']['ours'])}"] if "round" in row else []
+        if disk := row.get("ours", {}).get("disk_bytes_per_token"):
+            notes.append(f"{row['name']}: we read {disk / 1e6:.1f} MB from disk for each decoded token")
         if row.get("is_speculation"):
             notes.append(f"{row['name']}: {row['ours']['cpu_speedup']:.2f}× by CPU time")
         notes += [f"{row['name']}: failed: {row['failed']}"] if "failed" in row else []
         refused = [tried for tried in row.get("peer", []) if "failed" in tried]
         notes += [f"{row['name']}: llama.cpp failed with `{tried['flags']}`, {tried['failed']}" for tried in refused]
     rows = ["| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines]
-    legend = "In tokens a second. The other is llama.cpp, or for speculation our own plain decoding."
+    legend = "In tokens a second. The other is llama.cpp, or for speculation and pinning our own speed without that."
     return "\n".join([results["machine"], legend, "", *rows, "", *(f"- {note}" for note in notes)]).rstrip()
 
 
@@ -92,7 +96,7 @@ def chart(results: Json) -> str:
         ),
     ]
     for index, row in enumerate(rows):
-        against = " (against plain)" if row.get("is_speculation") else ""
+        against = "".join(f" (against {other})" for key, other in OTHERS.items() if row.get(key))
         parts.append(text(left - 10, top + pitch * index + 17, row["work"] + against, 'text-anchor="end"'))
     phases = [row[name] for row in rows for name in PHASES if row.get(name)]
     scale = bar_room / max([1.0, *(max(ratio(phase) or 0, phase.get("goal") or 0) for phase in phases)])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from shapes import SHAPES
 
 SEVEN, EIGHT, LARGE, EXPERTS, TRAINED = "llama2-7b", "qwen3-8b", "qwen3.8-27b", "qwen3.5-35b-a3b", "trained"
+FLASH, GRANITE = "qwen3.8-flash-next", "granite3.1-1b-a400m"
 MODELS = (*SHAPES, TRAINED)
 ALL_ON_GPU = ("-ngl 99",)
 CPU_ALONE = "-ngl 0 -dev none"
@@ -15,13 +16,16 @@ class Row:
     name: str
     work: str
     model: str
-    # The least ratios to llama.cpp, or for speculation to our own plain decoding.
+    # The least ratios to llama.cpp, or for speculation and pinning to our own speed without that.
     decode_goal: float | None
     prefill_goal: float | None
     # Each is tried, and the best that runs counts.
     peer_settings: tuple[str, ...] = ALL_ON_GPU
     on_gpu: bool = True
     gpu_gib: float | None = None
+    # For the whole process, with its file cache.
+    ram_gib: float | None = None
+    pinned_gib: float | None = None
     cores: int = 4
     prompt: int = 512
     generate: int = 64
@@ -118,6 +122,17 @@ def rounds(name: str, model: str, gib: float, guesses: int, goal: float, *flags:
     return replace(row, generate=tokens_for(model) // 2, compile_flags=flags, bench_flags=drafting, round_goal=goal)
 
 
+def pinning(gib: float, goal: float) -> Row:
+    row = Row(f"pinned-{gib}gib", f"{EXPERTS} in 7.5 GiB, {gib} GiB pinned", EXPERTS, goal, goal, (), gpu_gib=7.5)
+    return replace(row, pinned_gib=gib, prompt=8192, generate=200, context=8448)
+
+
+def in_ram(row: Row, name: str, gib: float, decode_goal: float, prefill_goal: float | None, *settings: str) -> Row:
+    """llama.cpp must map its file, since a copy would not fit."""
+    row = replace(row, name=name, work=f"{row.work}, {gib} GiB of RAM", ram_gib=gib, peer_settings=settings)
+    return replace(row, decode_goal=decode_goal, prefill_goal=prefill_goal, generate=200)
+
+
 # Older releases of llama.cpp lack some of these. A setting that a build refuses is reported and passed over.
 NOT_MAPPED = " -lm none"
 DENSE_SMALL = ("-ngl 99 -ncffn 27 -lm none", "-ngl 20 -lm none")
@@ -144,9 +159,19 @@ LONG_PROMPTS = [
     ),
     limited(reading("prompt-27b-28", LARGE, 8192, 28, 1.4, batch(2048, "-ncffn 60")), 7.5),
 ]
+# A quarter of its layers, in a quarter of 11.3 GiB and of 56 GiB.
+QUARTER = shortened(Row("", f"{FLASH} in 2.8 GiB", FLASH, None, None, gpu_gib=2.825, prompt=8192, context=8448), 12)
+TIERS = [
+    pinning(15, 0.9),
+    pinning(1, 0.6),
+    in_ram(EXPERTS_LARGE, "ram-35b", 12, 1.5, None, "-ngl 99 -cmoe --moe-cache-mib 4800", "-ngl 99 -ncmoe 30"),
+    in_ram(QUARTER, "ram-flash-next", 14, 1.5, 1.3, batch(2048, "-cmoe"), "-ngl 99 -cmoe --moe-cache-mib 800"),
+    in_ram(on_cpu("", f"{GRANITE}, CPU alone", GRANITE, None, None), "ram-granite-cpu", 0.65, 1.0, None, CPU_ALONE),
+]
 
 ROWS = [
     *LONG_PROMPTS,
+    *TIERS,
     Row("gpu-llama", f"{SEVEN}, all on the GPU", SEVEN, 1.3, 1.0),
     Row("gpu-qwen", f"{EIGHT}, all on the GPU", EIGHT, 1.3, 1.0),
     Row("gpu-sm61", f"{EIGHT}, all on the GPU, as sm_61 code", EIGHT, None, None, architecture="sm_61"),

@@ -8,14 +8,15 @@ import re
 import shlex
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from fnmatch import fnmatch
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import report
-from confine import Failure, leaving_gpu_memory, on_cores
+from confine import Failure, LittleRam, leaving_gpu_memory, on_cores
 from engines import Json, Ours, Peer, medians
 from model_files import ModelFiles
 from rows import ALL_ROWS, CPU_ALONE, MODELS, NOT_MAPPED, ROWS, TRAINED, Row
@@ -53,6 +54,7 @@ def arguments() -> argparse.Namespace:
     add("--runs", type=positive, default=1, metavar="N", help="take the median of so many")
     add("--wrapper", metavar="COMMAND", help="limits the GPU's memory in our place; {gib} and {cores} are filled in")
     add("--fewer", metavar="COMMAND", help="limits the GPU's processors; {processors} is filled in")
+    add("--cgroup", type=Path, metavar="DIR", help="a cgroup in which others may be made, to limit RAM")
     add(
         "--work",
         type=Path,
@@ -109,6 +111,7 @@ class Bench:
         self.models = ModelFiles({name: Path(file) for name, file in args.model}, work, args.layers)
         folders = {None: args.peer, "avx2": args.peer_avx2, "portable": args.peer_portable, "pascal": args.peer_pascal}
         self.peers = {path: Peer(folder) for path, folder in folders.items() if folder}
+        self.all_pinned = cache(self.measure)
         self.peer_runs: dict[tuple[object, ...], list[Json]] = {}
 
     @cached_property
@@ -124,18 +127,29 @@ class Bench:
             return f"no --peer{f'-{row.peer}' if row.peer else ''} was given"
         if row.on_gpu and not self.processors:
             return "there is no GPU"
+        if row.ram_gib and not self.args.cgroup:
+            return "no --cgroup was given"
         if row.processors and row.processors != self.processors and not self.args.fewer:
             return f"the GPU has {self.processors} processors, and no --fewer was given"
         return None
 
+    def within_ram(self, row: Row, file: Path, bench: Callable[[list[str]], Json], wrapper: list[str]) -> Json:
+        if not row.ram_gib:
+            return bench(wrapper)
+        with LittleRam(self.args.cgroup, row.ram_gib, file) as ram:
+            return bench(wrapper + ram.wrapper) | ram.peak()
+
     def try_peer(self, row: Row, flags: str, wrapper: list[str], runs: int) -> Json:
         """Runs once more, unless this work has failed or has been run so many times."""
-        machine = (row.peer, row.gpu_gib, row.processors, row.cores)
+        machine = (row.peer, row.gpu_gib, row.ram_gib, row.processors, row.cores)
         key = (self.models.path(row), *machine, row.prompt, row.generate, row.sequences, flags)
         each = self.peer_runs.setdefault(key, [])
         if len(each) < runs and not any("failed" in figures for figures in each):
             try:
-                each.append(self.peers[row.peer].bench(row, self.models.path(row), flags, wrapper))
+                model = self.models.path(row)
+                each.append(
+                    self.within_ram(row, model, partial(self.peers[row.peer].bench, row, model, flags), wrapper)
+                )
             except Failure as failure:
                 each[:] = [{"failed": str(failure)}]
         return {"flags": flags} | medians(each)
@@ -145,7 +159,7 @@ class Bench:
         ours: list[Json] = []
         tried: list[Json] = []
         while len(ours) < self.args.runs:
-            ours.append(self.ours.bench(row, wrapper))
+            ours.append(self.within_ram(row, self.ours.artifact, partial(self.ours.bench, row), wrapper))
             tried = [self.try_peer(row, flags, wrapper, len(ours)) for flags in settings]
             refused = [peer["flags"] for peer in tried if "failed" in peer and NOT_MAPPED in peer["flags"]]
             tried += [self.try_peer(row, flags.replace(NOT_MAPPED, ""), wrapper, len(ours)) for flags in refused]
@@ -184,6 +198,13 @@ class Bench:
             result[phase] = {"ours": ours[key], "goal": goal}
             if speeds := [(figures[key], figures["flags"]) for figures in tried if key in figures]:
                 result[phase]["other"], result[phase]["flags"] = max(speeds)
+        if row.pinned_gib:
+            whole = self.all_pinned(
+                replace(row, name="", work="", decode_goal=None, prefill_goal=None, pinned_gib=None)
+            )
+            for phase in report.PHASES:
+                result[phase]["other"] = whole[phase]["ours"]
+            result["is_pinning"] = True
         if settings and "other" not in result["decode"]:
             result["failed"] = "llama.cpp ran with none of its settings"
         if row.processors:
@@ -202,6 +223,8 @@ class Bench:
         ]
         reads = [f"{machine['host']['read_gbps']:.1f} GB/s with {cores} core(s)" for cores, machine in machines.items()]
         parts += [f"{cpu[0] if cpu else 'the CPU'} reads {' and '.join(reads)}"] if reads else []
+        disks = [machine["host"]["disk_gbps"] for machine in machines.values() if "disk_gbps" in machine["host"]]
+        parts += [f"the disk {disks[0]:.1f}"] if disks else []
         return {"machine": "; ".join(parts), "measured": list(machines.values())}
 
 

@@ -11,7 +11,8 @@ use crate::stages::Staged;
 use crate::{Card, CompileError, Options, PREFILL_ROWS, Profile, Target};
 
 /// The default context is the last of these that keeps [`SPEED_KEPT`] of the first one's speed.
-const CONTEXTS: [usize; 4] = [4_096, 8_192, 16_384, 32_768];
+const CONTEXTS: [usize; 4] = [4_096, 8_192, 16_384, LONGEST_DEFAULT_CONTEXT];
+pub(crate) const LONGEST_DEFAULT_CONTEXT: usize = 32_768;
 /// So is the default number of sequences, where each has windows of its own. Otherwise it is the last.
 const PARALLEL: [usize; 3] = [1, 2, 4];
 const SPEED_KEPT: f64 = 0.9;

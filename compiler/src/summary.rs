@@ -2,6 +2,7 @@
 
 use artifact::{DrafterSummary, GpuSummary, Home, LayerSummary, Program, Speeds, Stated, Summary};
 
+use crate::driver::LONGEST_DEFAULT_CONTEXT;
 use crate::pack::{count, joined};
 use crate::plan::{ACCEPTANCE, Keeping, Kind, POSITION, Placement, Plan, Site, speed_ratio};
 use crate::stages::Staged;
@@ -67,6 +68,7 @@ pub(crate) fn summarise(
         quant: source.quant.clone(),
         target: target.name.clone(),
         context,
+        context_is_cut: options.context.is_none() && context < graph.max_context.min(LONGEST_DEFAULT_CONTEXT),
         kv: plan.keeping.kv.to_string(),
         yarn: graph.is_stretched(),
         state_slots: plan.capacity.slots,

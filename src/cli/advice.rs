@@ -37,6 +37,10 @@ fn for_bottleneck(summary: &Summary) -> Advice {
     } else if bottleneck == "launches and exchanges" {
         let limit = "the time that it takes to start each small step, and not the speed of any memory";
         return advice(limit.into(), &["little, for one reply; several at once will hardly slow each other"]);
+    } else if bottleneck == "the disk" {
+        let more = if summary.stated.ram.is_some() { "a larger --ram" } else { "more RAM" };
+        let limit = "part of the model does not fit in RAM, and is read from the disk for every token";
+        return advice(limit.into(), &[more, "a smaller quant of the model, so that more of it fits", "a faster disk"]);
     } else if summary.gpus.iter().all(|gpu| gpu.planned_bytes == 0) {
         let limit = "how fast the CPU reads RAM, which it does for every token";
         return advice(limit.into(), &["a GPU, which --target names", SMALLER_QUANT, FASTER_RAM]);

@@ -47,6 +47,9 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
     add("target", target.clone());
     let yarn = if summary.yarn { " through YaRN" } else { "" };
     add("context", format!("{context} tokens{yarn}, {kv} cache, for a prompt and its reply together"));
+    if summary.context_is_cut {
+        add("", "a longer one would take memory that the weights need, and so slow them; --ctx sets it".into());
+    }
     if summary.state_slots > 0 {
         add("replies", format!("{} at a time; --parallel changes that", summary.state_slots));
     }
@@ -144,6 +147,7 @@ fn shares(summary: &Summary, unit: &str) -> String {
     let chosen = if summary.profiled { "chosen by the profile" } else { "no profile" };
     let rest = match unit {
         _ if hot == 100.0 => String::new(),
+        "experts" if summary.disk_bytes_per_token > 0 => ", the rest in RAM or on disk".to_owned(),
         "experts" => ", the rest in RAM until they are needed".to_owned(),
         _ if hot == not_on_cpu => ", the rest computed by the CPU".to_owned(),
         _ => {

@@ -26,7 +26,7 @@ pub fn spec() -> Spec {
     }
 }
 
-/// A near tie between two blocks moves its row far, so the bound is on nine rows in ten.
+/// A near tie between two blocks moves its row far, so the tight bound is on four rows in five.
 fn check(spec: &Spec, ways: &[Way], settings: &[Settings], steps: &[usize]) {
     let subject = Subject::generated(spec, ways);
     let mut tokens = random_tokens(steps.iter().sum(), spec.vocabulary, 1);
@@ -39,7 +39,7 @@ fn check(spec: &Spec, ways: &[Way], settings: &[Settings], steps: &[usize]) {
         let mut start = 0;
         for part in [steps[0], each.len()].map(|end| &each[std::mem::replace(&mut start, end)..end]) {
             let near = part.iter().filter(|&&kl| kl < 2e-3).count();
-            assert!(10 * near >= 9 * part.len(), "{what}: {part:.4?}");
+            assert!(5 * near >= 4 * part.len() && part.iter().all(|&kl| kl < 0.05), "{what}: {part:.4?}");
         }
     });
 }

@@ -7,6 +7,7 @@ mod commands;
 mod drafters;
 mod failures;
 mod limits;
+mod memory;
 mod names;
 mod outputs;
 mod plans;

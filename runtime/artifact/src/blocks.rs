@@ -124,3 +124,21 @@ impl BlockReader {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_section_starts_a_block_however_the_bytes_arrive() {
+        let sizes = [BLOCK_BYTES + 5, 0, 2 * BLOCK_BYTES, 1];
+        let sections = sizes.map(|size| Vec::from_iter((0..size).map(|index| (index * size / 3) as u8)));
+        let blocks = sections.iter().flat_map(|section| section.chunks(BLOCK_BYTES));
+        let expected: Vec<u8> = blocks.flat_map(|block| crc32fast::hash(block).to_le_bytes()).collect();
+        for step in [1, 1000, BLOCK_BYTES, 5 * BLOCK_BYTES] {
+            let (mut summing, len_bytes) = Summing::new(sizes.iter().map(|&size| size as u64));
+            sections.concat().chunks(step).for_each(|bytes| summing.add(bytes));
+            assert_eq!((summing.finish(), len_bytes), (expected.clone(), 20));
+        }
+    }
+}

@@ -43,6 +43,9 @@ pub struct Summary {
     /// Whether YaRN stretches the context past what a Qwen model was trained on.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub yarn: bool,
+    /// Whether the default context is shorter than it would be with more memory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub context_is_cut: bool,
     /// Sequences whose recurrent state the plan leaves room for, or 0 if the model has none.
     pub state_slots: usize,
     pub gpus: Vec<GpuSummary>,

@@ -161,12 +161,14 @@ LONG_PROMPTS = [
 ]
 # A quarter of its layers, in a quarter of 11.3 GiB and of 56 GiB.
 QUARTER = shortened(Row("", f"{FLASH} in 2.8 GiB", FLASH, None, None, gpu_gib=2.825, prompt=8192, context=8448), 12)
+SMALL_MIXTURE = replace(on_cpu("", f"{GRANITE}, CPU alone", GRANITE, None, None), context=1024, layer_type="Q8_0")
 TIERS = [
     pinning(15, 0.9),
     pinning(1, 0.6),
     in_ram(EXPERTS_LARGE, "ram-35b", 12, 1.5, None, "-ngl 99 -cmoe --moe-cache-mib 4800", "-ngl 99 -ncmoe 30"),
     in_ram(QUARTER, "ram-flash-next", 14, 1.5, 1.3, batch(2048, "-cmoe"), "-ngl 99 -cmoe --moe-cache-mib 800"),
-    in_ram(on_cpu("", f"{GRANITE}, CPU alone", GRANITE, None, None), "ram-granite-cpu", 0.65, 1.0, None, CPU_ALONE),
+    # That leaves room for half of its experts.
+    in_ram(SMALL_MIXTURE, "ram-granite-cpu", 0.95, 1.0, None, CPU_ALONE, f"{CPU_ALONE} --no-repack"),
 ]
 
 ROWS = [

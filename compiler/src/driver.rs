@@ -18,6 +18,8 @@ const PARALLEL: [usize; 3] = [1, 2, 4];
 const SPEED_KEPT: f64 = 0.9;
 /// What decoding must keep of its speed, where long chunks of prefill take memory that they cannot borrow.
 const SPEED_KEPT_BY_CHUNKS: f64 = 0.975;
+/// The same where each chunk waits for the disk, so that one twice as long nearly doubles the speed.
+const SPEED_KEPT_BY_CHUNKS_FROM_DISK: f64 = 0.95;
 /// The least that a Vulkan device may allow along each side of a grid.
 const VULKAN_WORKGROUPS: u32 = 65_535;
 
@@ -108,8 +110,9 @@ fn fit_with_chunks(staged: &Staged<'_>, placer: &Placer<'_>) -> Option<(Plan, Lo
     let (plan, lowered) = fit_with_drafter(staged, placer)?;
     let can_run = |(long, lowered): &(Plan, Lowered)| long.allows_long_chunks() && has_portable_grids(&lowered.program);
     let with = |chunk: usize| fit(staged, &Placer { chunk, ..placer.clone() }, plan.draft.is_some()).filter(can_run);
+    let kept = if plan.disk_bytes() > 0.0 { SPEED_KEPT_BY_CHUNKS_FROM_DISK } else { SPEED_KEPT_BY_CHUNKS };
     let pays = |(long, _): &(Plan, Lowered)| {
-        SPEED_KEPT_BY_CHUNKS * long.decode_seconds() <= plan.decode_seconds()
+        kept * long.decode_seconds() <= plan.decode_seconds()
             && long.prefill_tps(long.chunk) > plan.prefill_tps(long.chunk)
     };
     let long = match placer.options.prefill_chunk {

@@ -17,6 +17,10 @@ const SHORT_CONTEXT: usize = 2048;
 
 pub fn of(summary: &Summary) -> Advice {
     let mut advice = for_bottleneck(summary);
+    if summary.disk_bytes_per_token > 0 {
+        let more = if summary.stated.ram.is_some() { "a larger --ram" } else { "more RAM" };
+        advice.remedies.insert(0, format!("{more}, so that less is read from the disk"));
+    }
     let speeds = summary.predicted_decode_tps_with_q8.zip(summary.predicted_by_prompt.last());
     if let Some((with, full)) = speeds.filter(|(with, full)| *with >= WORTHWHILE_GAIN * full.decode_tps) {
         let gain = format!("would write {with:.1} tokens a second at a full context, and not {:.1}", full.decode_tps);
@@ -38,9 +42,8 @@ fn for_bottleneck(summary: &Summary) -> Advice {
         let limit = "the time that it takes to start each small step, and not the speed of any memory";
         return advice(limit.into(), &["little, for one reply; several at once will hardly slow each other"]);
     } else if bottleneck == "the disk" {
-        let more = if summary.stated.ram.is_some() { "a larger --ram" } else { "more RAM" };
         let limit = "part of the model does not fit in RAM, and is read from the disk for every token";
-        return advice(limit.into(), &[more, "a smaller quant of the model, so that more of it fits", "a faster disk"]);
+        return advice(limit.into(), &["a smaller quant of the model, so that more of it fits", "a faster disk"]);
     } else if summary.gpus.iter().all(|gpu| gpu.planned_bytes == 0) {
         let limit = "how fast the CPU reads RAM, which it does for every token";
         return advice(limit.into(), &["a GPU, which --target names", SMALLER_QUANT, FASTER_RAM]);

@@ -53,8 +53,8 @@ pub fn assert_near_replay(
     let (mean, worst) = (each.iter().sum::<f64>() / each.len() as f64, each[each.len() * 99 / 100]);
     Divergence { mean, worst }
         .assert_within(bound, &format!("{what}, {:.1}% flipped, 99th percentile", 100.0 * flipped));
-    // A short run has too few tokens to measure the rate closely.
-    let most = if tokens.len() >= 500 { 0.12 } else { 0.3 };
+    // A short run has too few tokens to measure the rate closely. Each layer has its own near ties.
+    let most = if tokens.len() >= 500 { 0.12 } else { 0.3 } * f64::max(1.0, layers.len() as f64 / 3.0);
     assert!(flipped < most, "{what}: the choices differ on {flipped} of the tokens");
 }
 

@@ -53,11 +53,22 @@ fn on_lavapipe() {
     check(ALL, &[on("lavapipe").hot(0.4)], &software(), usize::MAX);
 }
 
+fn check_on_a_real_gpu(has_streams: bool) {
+    let alone = [on("1050ti"), on("h100"), on("h100").hot(0.0), on("1050ti").hot(0.4).no_stream()];
+    let names = Vec::from_iter(ALL.iter().copied().filter(|name| name.contains("qwen4exp") == has_streams));
+    check(&names, &[&alone[..], &gpu_ways()].concat(), &real_gpu(), usize::MAX);
+}
+
 #[test]
 #[ignore = "needs the fixtures and an NVIDIA GPU"]
 fn on_a_real_gpu() {
-    let alone = [on("1050ti"), on("h100"), on("h100").hot(0.0), on("1050ti").hot(0.4).no_stream()];
-    check(ALL, &[&alone[..], &gpu_ways()].concat(), &real_gpu(), usize::MAX);
+    check_on_a_real_gpu(false);
+}
+
+#[test]
+#[ignore = "needs the fixtures and an NVIDIA GPU"]
+fn qwen4exp_on_a_real_gpu() {
+    check_on_a_real_gpu(true);
 }
 
 #[test]

@@ -121,6 +121,12 @@ fn simulated_gpus_fetch_only_what_is_pinned() {
 }
 
 #[test]
+#[ignore = "slow on the simulator"]
+fn a_whole_chunk_reads_what_was_made_ready_for_it() {
+    check_gpus(&[on("1050ti").hot(0.2)], &simulated()[0], &[1, 1, 1, 512, 1, 1, 2]);
+}
+
+#[test]
 #[ignore = "needs lavapipe"]
 fn weights_come_from_disk_on_lavapipe() {
     let settings = Settings { devices: engine::Devices::Cards(vec![0]), ..simulated().remove(0) };

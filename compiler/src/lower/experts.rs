@@ -133,8 +133,14 @@ impl Pass<'_, '_> {
         cover(&self.asm.weights(home, items.collect()))
     }
 
-    /// Stores a run of experts on the host, as a bank. Those that a GPU starts with are the last to be given RAM.
-    fn store_bank(&mut self, layer: &Layer<'_>, experts: Range<usize>, on_gpu: Option<(Slice, &[usize])>) -> usize {
+    /// Stores a run of experts on the host, as a bank. A GPU gives its reach, its slots, and those that it starts with,
+    /// which are the last to be given RAM.
+    fn store_bank(
+        &mut self,
+        layer: &Layer<'_>,
+        experts: Range<usize>,
+        on_gpu: Option<([Slice; 2], &[usize])>,
+    ) -> usize {
         let weights =
             self.store_experts(if on_gpu.is_some() { Home::Pinned } else { Home::Host }, layer, experts.clone());
         let heat = self.heat(layer).map(|heat| heat[experts.clone()].to_vec());
@@ -142,11 +148,12 @@ impl Pass<'_, '_> {
             let mut order: Vec<usize> = (0..experts.len()).collect();
             heat.inspect(|heat| order.sort_by(|&a, &b| heat[b].total_cmp(&heat[a])));
             order.sort_by_cached_key(|expert| on_gpu.is_some_and(|(_, seeds)| seeds.contains(expert)));
-            let (item_bytes, reach) = (layer.bank.offsets()[2] as u64, on_gpu.map(|(reach, _)| reach));
+            let [reach, slots] = [0, 1].map(|which| on_gpu.map(|(slices, _)| slices[which]));
             artifact::Bank {
                 weights,
-                item_bytes,
+                item_bytes: layer.bank.offsets()[2] as u64,
                 reach,
+                slots,
                 order: order.into_iter().map(|expert| expert as u32).collect(),
             }
         })
@@ -327,8 +334,10 @@ impl Pass<'_, '_> {
         let state = CacheState::initial(&seeds, &experts.clone().map(rate).collect::<Vec<_>>(), expert_bytes);
         let reach =
             self.asm.reserve(Device::Gpu(gpu), ("reach", Contents::Lasting), layer.index, 8 * share.count as u64);
-        let bank = self.store_bank(layer, experts, Some((reach, &seeds)));
-        let (host, state) = (self.asm.program.banks[bank].weights, self.asm.table(gpu, layer.index, state));
+        let state = self.asm.table(gpu, layer.index, state);
+        let places = state.part(4 * CacheState::HEADER_WORDS as u64, 8 * share.count as u64);
+        let bank = self.store_bank(layer, experts, Some(([reach, places], &seeds)));
+        let host = self.asm.program.banks[bank].weights;
         let slots = self.asm.reserve(
             Device::Gpu(gpu),
             (SLOTS_BUFFER, Contents::Lasting),

@@ -62,6 +62,7 @@ pub(crate) fn ranked<'a>(
             units: units.clone(),
             width,
             table_bytes: tables.clone().map(|table| table.layout.matrix_bytes(table.rows, table.cols) as f64).sum(),
+            gram_rows: staged.grams.iter().map(|(grams, _)| grams.hashing.heads.len()).sum(),
             keeping,
             chunk: PREFILL_ROWS,
             profile,

@@ -19,6 +19,8 @@ pub(crate) struct Placer<'a> {
     pub width: usize,
     /// Of the tables that tokens are looked up in.
     pub table_bytes: f64,
+    /// The rows of n-grams that a token looks up.
+    pub gram_rows: usize,
     pub keeping: Keeping,
     pub chunk: usize,
     pub profile: Option<&'a Profile>,
@@ -91,7 +93,7 @@ impl Placer<'_> {
             placed_bytes,
             tiers: Default::default(),
         };
-        Some(plan.with_tiers(self.options, self.table_bytes))
+        Some(plan.with_tiers(self.options, self.table_bytes, self.gram_rows))
     }
 
     fn sparsity(&self) -> Option<Sparsity> {

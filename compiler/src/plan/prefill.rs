@@ -69,7 +69,7 @@ impl Plan {
             total += before;
         }
         // The first wave passes through every card, and the others follow at the pace of the slowest.
-        (total + (waves - 1.0) * each.into_iter().fold(0.0, f64::max)) / waves
+        (total + (waves - 1.0) * each.into_iter().fold(0.0, f64::max)) / waves + rows as f64 * self.looking_up_seconds()
     }
 
     /// Whether the CPU takes some of a stage's cold experts in a short chunk. A whole one decides, since fewer rows gain more.

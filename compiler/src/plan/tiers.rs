@@ -19,6 +19,8 @@ const PLAIN_DISK_GBPS: f64 = 1.5;
 const BURST_EFFICIENCY: f64 = 0.75;
 /// The share of the time that is needed to read an expert which a guess hides, at most.
 const GUESSED_SHARE: f64 = 0.4;
+/// A row of a table takes the disk as long as so many bytes of a large read.
+const ROW_BYTES: f64 = 40e3;
 /// The cores copy to pinned memory at this share of the speed at which they read.
 const COPY_SHARE: f64 = 0.45;
 
@@ -33,6 +35,8 @@ pub(crate) struct Tiers {
     pub unpinned: f64,
     /// Whether the tables of tokens stay on disk, to leave their room to weights that are read more often.
     pub leaves_tables: bool,
+    /// The rows that a token looks up on disk.
+    pub rows_on_disk: usize,
     /// Whether the cache of attention takes over half of the RAM.
     pub is_cramped: bool,
 }
@@ -68,8 +72,8 @@ impl Plan {
             .map(|experts| self.stages.iter().filter(|s| s.has_experts() == experts).map(Placement::host_weights).sum())
     }
 
-    /// `table_bytes` is for the tables of tokens.
-    pub(super) fn with_tiers(self, options: &Options, table_bytes: f64) -> Self {
+    /// `table_bytes` is for the tables of tokens, and `gram_rows` what a token looks up in those of n-grams.
+    pub(super) fn with_tiers(self, options: &Options, table_bytes: f64, gram_rows: usize) -> Self {
         // A card that shares the memory has a budget for both.
         let memory = self.host.memory_bytes.filter(|_| self.cards.iter().all(|card| !card.shares_memory));
         let ram_bytes = options.ram.or(memory.map(|memory| memory - SYSTEM_BYTES.min(memory / 8)));
@@ -83,8 +87,8 @@ impl Plan {
             .max(0.0);
         let [experts, dense] = self.host_weights();
         let leaves_tables = experts + dense + table_bytes > room;
-        let tiers =
-            Tiers { ram_bytes, leaves_tables, is_cramped: others - TYPICAL_OTHER_BYTES > room, ..Tiers::default() };
+        let (rows_on_disk, is_cramped) = (gram_rows + usize::from(leaves_tables), others - TYPICAL_OTHER_BYTES > room);
+        let tiers = Tiers { ram_bytes, leaves_tables, rows_on_disk, is_cramped, ..Tiers::default() };
         Self { tiers, ..self }.with_absent([(experts + dense - room).clamp(0.0, experts), (dense - room).max(0.0)])
     }
 
@@ -163,7 +167,12 @@ impl Plan {
         let experts = experts * experts_factor / BURST_EFFICIENCY;
         let hidden = if self.lookahead.is_some() { GUESSED_SHARE * experts.min(busy_seconds) } else { 0.0 };
         // Dense weights are read ahead all through the step.
-        experts - hidden + (dense - busy_seconds).max(0.0)
+        experts - hidden + (dense - busy_seconds).max(0.0) + self.looking_up_seconds()
+    }
+
+    /// For one token, none of whose rows have been kept.
+    pub(super) fn looking_up_seconds(&self) -> f64 {
+        self.tiers.rows_on_disk as f64 * ROW_BYTES / self.host.disk_rate()
     }
 
     /// How long the disk takes for this share of a stage's weights in prefill.

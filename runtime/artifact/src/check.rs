@@ -133,9 +133,9 @@ fn outline(program: &Program) -> Result<(), String> {
 
 fn outline_bank(
     program: &Program,
-    bank @ &Bank { weights, item_bytes, reach, ref order }: &Bank,
+    bank @ &Bank { weights, item_bytes, reach, slots, ref order }: &Bank,
 ) -> Result<(), String> {
-    [weights].into_iter().chain(reach).try_for_each(|slice| in_bounds(program, slice))?;
+    [weights].into_iter().chain(reach).chain(slots).try_for_each(|slice| in_bounds(program, slice))?;
     let holds_addresses = |reach: Slice| {
         let Buffer { home, contents, .. } = *program.buffer(reach.buffer);
         matches!(home, Home::Gpu(_)) && contents == Contents::Lasting && reach.len_bytes == 8 * bank.count() as u64
@@ -146,7 +146,8 @@ fn outline_bank(
         && item_bytes.checked_mul(order.len() as u64) == Some(weights.len_bytes)
         && weights.len_bytes > 0
         && items.into_iter().eq(0..order.len() as u32)
-        && reach.is_none_or(holds_addresses);
+        && reach.is_none_or(holds_addresses)
+        && slots.is_none_or(|slots| program.buffer(slots.buffer).contents == Contents::Section);
     is_sound.then_some(()).ok_or_else(|| "a bank does not match its buffers".into())
 }
 

@@ -197,6 +197,12 @@ fn leave_on_disk(pieces: &mut [Piece], lacking: u64) -> Result<u64, u64> {
 }
 
 impl Division {
+    pub fn ram_bytes(&self) -> u64 {
+        let held = self.pieces.iter().filter(|piece| !piece.is_on_disk).map(|piece| span_bytes(piece.slice.len_bytes));
+        let frames = self.classes.iter().map(|class| class.frames as u64 * class.frame_bytes);
+        held.chain(frames).sum::<u64>() + SLOTS as u64 * self.slot_bytes + self.passage_bytes
+    }
+
     /// The pieces that are read again for every step.
     pub fn streamed_bytes(&self) -> u64 {
         self.pieces.iter().filter(|piece| piece.is_on_disk).map(|piece| piece.slice.len_bytes).sum()

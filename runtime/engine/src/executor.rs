@@ -187,6 +187,9 @@ impl Engine {
             _ if is_prefill => Phase::Prefill { is_broad: body_fill.rows >= limits.prefill_rows },
             _ => Phase::Decode,
         };
+        if phase == (Phase::Prefill { is_broad: true }) {
+            reach::survey(&mut **gpus, loaded)?;
+        }
         let started = pool.enter(|crew: &Crew| {
             reach::publish(&mut **gpus, loaded, loaded.weights.begin(phase, crew))?;
             // A recording starts once the host has done all it can alone, so that it is cut into fewer launches.

@@ -16,6 +16,8 @@ pub struct Bank {
     /// On the GPU that caches them: for each, a `u64` that the engine writes between steps. It is the address at which the
     /// GPU can fetch the item, or else zero.
     pub reach: Option<Slice>,
+    /// There too: for each, a pair of words, the first of which is all ones unless the GPU has the item.
+    pub slots: Option<Slice>,
     /// Every item, with those first that are most worth the host's memory.
     pub order: Vec<u32>,
 }

@@ -15,6 +15,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::CpuError;
+use super::errands::{Errand, Errands};
 use super::routines::{Routine, Routines};
 
 /// Covers the gap between two routines, at about 20 ns a spin.
@@ -46,6 +47,9 @@ pub struct Crew<'a> {
     summoned: Cell<bool>,
 }
 
+/// The workers, for what they can do between routines. They get on with that only while a crew lasts.
+pub(crate) struct Idlers(Arc<Board>);
+
 /// What the caller and the workers share.
 struct Board {
     /// Counts the times that a job was opened or closed, so it is odd while one is open.
@@ -57,6 +61,7 @@ struct Board {
     joined: Line<AtomicUsize>,
     /// For each thread's run of items, how many are claimed.
     claimed: Vec<Line<AtomicUsize>>,
+    errands: Line<Errands>,
     sleepers: AtomicUsize,
     bed: Mutex<()>,
     alarm: Condvar,
@@ -100,6 +105,7 @@ impl Pool {
             job: UnsafeCell::new(None),
             joined: Line::default(),
             claimed: (0..threads).map(|_| Line::default()).collect(),
+            errands: Line::default(),
             sleepers: AtomicUsize::new(0),
             bed: Mutex::new(()),
             alarm: Condvar::new(),
@@ -165,29 +171,52 @@ impl Crew<'_> {
         unsafe { self.run_routine(Routine::copying(parts.len()), &[parts.as_mut_ptr().cast()]) }
     }
 
+    /// Also sends for them, though no routine may need them.
+    pub(crate) fn idlers(&self) -> Idlers {
+        self.summon();
+        Idlers(self.pool.board.clone())
+    }
+
+    fn summon(&self) {
+        if let Some(workers) = self.pool.workers.as_ref().filter(|_| !self.summoned.replace(true)) {
+            let (board, shift) = (Arc::clone(&self.pool.board), self.pool.board.shift.load(Relaxed));
+            workers.spawn_broadcast(move |context| board.serve(shift, context.index() + 1));
+        }
+    }
+
     /// # Safety
     ///
     /// See [`Self::run`]. The routine's code is still loaded.
     unsafe fn run_routine(&self, routine: Routine, args: &[*mut u8]) {
         let (board, job) = (&*self.pool.board, Job { routine, args: args.as_ptr() });
         assert_eq!(args.len(), job.routine.params, "a routine takes an address for each parameter");
-        let Some(workers) = self.pool.workers.as_ref().filter(|_| job.routine.items() > 1) else {
+        if self.pool.workers.is_none() || job.routine.items() <= 1 {
             // SAFETY: the caller vouches for the arguments and the code.
             return unsafe { job.run(0..job.routine.items()) };
-        };
+        }
         // SAFETY: the last job was closed and every worker has left it. A `Crew` is unique, and stays on its thread.
         unsafe { *board.job.get() = Some(job) };
         board.claimed.iter().for_each(|claimed| claimed.0.store(0, Relaxed));
         board.epoch.0.fetch_add(1, SeqCst);
         board.wake();
-        if !self.summoned.replace(true) {
-            let (board, shift) = (Arc::clone(&self.pool.board), board.shift.load(Relaxed));
-            workers.spawn_broadcast(move |context| board.serve(shift, context.index() + 1));
-        }
+        self.summon();
         // SAFETY: as above.
         unsafe { job.run(board.claims(0, job.routine.items())) };
         board.epoch.0.fetch_add(1, SeqCst);
         board.wait_for_workers();
+    }
+}
+
+impl Idlers {
+    /// # Safety
+    ///
+    /// See [`Errands::add`].
+    pub unsafe fn copy(&self, whole: Move) -> Errand {
+        // SAFETY: the caller's.
+        let errand = unsafe { self.0.errands.0.add(whole) };
+        // A worker that falls asleep just now leaves the copy to whoever finishes it.
+        self.0.wake();
+        errand
     }
 }
 
@@ -233,7 +262,11 @@ impl Board {
     fn serve(&self, shift: u64, thread: usize) {
         let (mut done, over) = (0, || self.shift.load(SeqCst) != shift);
         loop {
-            self.idle_until(|| self.epoch.0.load(SeqCst) != done || over());
+            let is_called = || self.epoch.0.load(SeqCst) != done || over();
+            while !is_called() {
+                self.errands.0.run_until(is_called);
+                self.idle_until(|| is_called() || self.errands.0.are_waiting());
+            }
             if over() {
                 return;
             }

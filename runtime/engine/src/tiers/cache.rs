@@ -4,6 +4,7 @@
 //! told of them, and only they are read into. Heat counts what the host had to serve, so an expert that stays on a GPU goes
 //! cold here and gives up its frame.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use artifact::tiers::Class;
@@ -12,10 +13,10 @@ use kernels_ir::choices::{FETCHED, HIT};
 
 use super::disk::{Disk, Read, skew};
 use super::memory::Memory;
-use super::windows::Windows;
+use super::windows::{Original, Owner, Windows};
 use super::{Phase, Source};
 use crate::LoadError;
-use crate::cpu::Crew;
+use crate::cpu::{Crew, Idlers};
 
 /// Frames are allocated and pinned in pieces of about this size.
 const PIECE_BYTES: u64 = 64 << 20;
@@ -25,6 +26,9 @@ const DECAY: f32 = 0.995;
 const HIT_FACTOR: f32 = 0.5;
 /// The heat that the first of a bank's order starts with. One use outweighs it.
 const FIRST_HEAT: f32 = 0.5;
+/// To read ahead, a prompt takes this part of a bank from experts that it has yet to use, and must then read again. After that it
+/// takes only frames that it is done with.
+const LEAD_DIVISOR: usize = 4;
 
 pub(super) struct Cache {
     shelves: Vec<Shelf>,
@@ -38,7 +42,11 @@ pub(super) struct Cache {
     /// The bank of the last turn in this run, and the items that must be waited for.
     last_bank: Option<usize>,
     awaited: Vec<usize>,
+    /// Dropped before the frames that it copies. It has idlers if it has any windows.
     pub windows: Windows,
+    idlers: Option<Idlers>,
+    /// For each GPU that has fetched in this run of prefill: the bank that it is at, and its next.
+    fetching: BTreeMap<usize, [usize; 2]>,
     pub memories: Vec<(usize, Memory)>,
 }
 
@@ -71,6 +79,8 @@ struct Pool {
     frames: Vec<Frame>,
     loose: Vec<usize>,
     loose_count: usize,
+    /// The frames that this run has taken from items which it may still need.
+    taken_early: usize,
     has_changed: bool,
 }
 
@@ -92,10 +102,27 @@ pub(super) enum Need {
     Perhaps,
 }
 
+/// What a frame's item is to the run in hand.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Worth {
+    Empty,
+    /// A prompt has been through it, or has no need of it.
+    Spent,
+    Held,
+    Expected,
+}
+
 impl Shelf {
     fn slice(&self, item: usize) -> Slice {
         self.weights.part(item as u64 * self.item_bytes, self.item_bytes)
     }
+}
+
+/// An item that has been read into a frame which is not pinned.
+fn unpinned(shelves: &[Shelf], pools: &[Pool], (bank, item): Owner) -> Option<Original> {
+    let (shelf, index) = (&shelves[bank], shelves[bank].items[item].frame?);
+    let frame = &pools[shelf.pool].frames[index];
+    (frame.pin.is_none() && frame.read.is_none()).then_some((shelf.addresses[item], shelf.item_bytes as usize))
 }
 
 impl Cache {
@@ -131,6 +158,8 @@ impl Cache {
             last_bank: None,
             awaited: Vec::new(),
             windows: Windows::default(),
+            idlers: None,
+            fetching: BTreeMap::new(),
             memories: memories.collect::<Result<_, LoadError>>()?,
         })
     }
@@ -160,7 +189,7 @@ impl Cache {
             let two_banks = 2 * banks.iter().map(|&bank| program.banks[bank].count()).max().unwrap_or(0);
             let loose_count =
                 if frames.len() < ranked.len() { two_banks.max(frames.len() / 16).min(frames.len()) } else { 0 };
-            self.pools.push(Pool { frames, loose: Vec::new(), loose_count, has_changed: true });
+            self.pools.push(Pool { frames, loose: Vec::new(), loose_count, taken_early: 0, has_changed: true });
             for (frame, (rank, bank, item)) in ranked.into_iter().enumerate() {
                 self.shelves[bank].items[item].heat = FIRST_HEAT * (1.0 - rank);
                 if frame < self.pools[pool].frames.len() {
@@ -191,6 +220,7 @@ impl Cache {
     fn vacate(&mut self, pool: usize, frame: usize) {
         self.pools[pool].has_changed = true;
         if let Some((bank, item)) = self.pools[pool].frames[frame].owner.take() {
+            self.windows.abandon((bank, item));
             (self.shelves[bank].items[item].frame, self.shelves[bank].addresses[item]) = (None, std::ptr::null());
         }
     }
@@ -206,19 +236,39 @@ impl Cache {
         }
         (self.phase, self.run, self.last_bank) = (phase, self.run + 1, None);
         for pool in 0..self.pools.len() {
+            self.pools[pool].taken_early = 0;
             if self.pools[pool].has_changed {
                 self.loosen(pool, disk);
             }
         }
-        let Self { shelves, pools, windows, .. } = self;
-        let source = |(bank, item): (usize, usize)| {
-            let (shelf, index) = (&shelves[bank], shelves[bank].items[item].frame?);
-            let frame = &pools[shelf.pool].frames[index];
-            (frame.pin.is_none() && frame.read.is_none()).then_some((shelf.addresses[item], shelf.item_bytes as usize))
-        };
-        // SAFETY: those frames have been read, nothing writes them before this returns, and the GPUs are idle.
-        let banks = unsafe { windows.open(source, crew) };
-        banks.into_iter().for_each(|bank| shelves[bank].has_new_reach = true);
+        self.fetching.clear();
+        self.idlers = (self.windows.count() > 0).then(|| crew.idlers());
+        if let Self { shelves, pools, windows, idlers: Some(idlers), .. } = self {
+            // SAFETY: the GPUs are idle, and a frame is vacated before it is read into.
+            unsafe { windows.turn_over(|owner| unpinned(shelves, pools, owner), idlers) };
+            windows.changed.drain(..).for_each(|bank| shelves[bank].has_new_reach = true);
+        }
+    }
+
+    /// Takes, for each of a bank's items, whether its GPU has it.
+    pub fn note_residents(&mut self, bank: usize, are_on_gpu: impl Iterator<Item = bool>) {
+        self.shelves[bank].items.iter_mut().zip(are_on_gpu).for_each(|(item, is_on_gpu)| item.is_on_gpu = is_on_gpu);
+    }
+
+    /// When a prompt's GPU comes to a bank, starts to copy what it will lack of its next one to the windows.
+    fn prepare_after(&mut self, bank: usize) {
+        let Self { shelves, pools, windows, idlers: Some(idlers), fetching, .. } = self else { return };
+        let Some(gpu) = shelves[bank].gpu else { return };
+        let next = (bank + 1..shelves.len()).find(|&next| shelves[next].gpu == Some(gpu)).unwrap_or(bank);
+        if fetching.insert(gpu, [bank, next]) == Some([bank, next]) || next == bank {
+            return;
+        }
+        let lacking = shelves[next].items.iter().zip(0..).filter(|(own, _)| !own.is_on_gpu);
+        let (owners, most) = (lacking.map(|(_, item)| (next, item)).collect(), windows.count() / (2 * fetching.len()));
+        let is_spare = |bank: usize| !fetching.values().flatten().any(|&own| own == bank);
+        // SAFETY: in prefill a GPU reads only what `sources` gave it, and has finished with its earlier banks. A frame is
+        // vacated before it is read into.
+        unsafe { windows.fill(owners, most, is_spare, |owner| unpinned(shelves, pools, owner), idlers) };
     }
 
     fn loosen(&mut self, pool: usize, disk: &Disk) {
@@ -229,7 +279,8 @@ impl Cache {
                 self.vacate(pool, index);
             }
         }
-        let (Pool { frames, loose, loose_count, has_changed }, shelves) = (&mut self.pools[pool], &mut self.shelves);
+        let (Pool { frames, loose, loose_count, has_changed, .. }, shelves) =
+            (&mut self.pools[pool], &mut self.shelves);
         let heat = |frame: &Frame| match frame.owner.filter(|_| frame.read.is_none()) {
             Some((bank, item)) => shelves[bank].items[item].heat,
             None => -1.0,
@@ -301,6 +352,8 @@ impl Cache {
                 (if way == HIT { HIT_FACTOR * own.heat } else { own.heat + self.warmth }, way != 0);
             if way == 0 {
                 self.windows.note_miss((bank, item), own.heat / self.warmth);
+            } else if way == FETCHED {
+                self.windows.note_fetch((bank, item));
             }
         }
         self.need(bank, &for_cpu(&choices), disk);
@@ -308,8 +361,7 @@ impl Cache {
 
     /// Starts to read these items, which [`Self::settle`] then waits for. They keep their frames until the next call.
     pub fn need(&mut self, bank: usize, items: &[usize], disk: &Disk) {
-        let is_first = self.last_bank.replace(bank) != Some(bank);
-        self.turn += 1;
+        (self.last_bank, self.turn) = (Some(bank), self.turn + 1);
         for &item in items {
             let own = &mut self.shelves[bank].items[item];
             (own.turn, own.needed, own.expected) = (self.turn, self.run, 0);
@@ -324,7 +376,7 @@ impl Cache {
             self.drop_wrong_guesses(bank, disk);
         }
         self.want(bank, items, Need::Now, disk);
-        if is_first && self.phase == (Phase::Prefill { is_broad: true }) {
+        if self.phase == (Phase::Prefill { is_broad: true }) {
             for ahead in bank..self.shelves.len().min(bank + 2) {
                 let is_to_come = |&item: &usize| {
                     let own = self.shelves[ahead].items[item];
@@ -367,23 +419,35 @@ impl Cache {
         }
         let victims = if absent.is_empty() { Vec::new() } else { self.victims(pool, need) };
         assert!(need != Need::Now || victims.len() >= absent.len(), "a whole bank fits in the loose frames");
-        for (item, frame) in absent.into_iter().zip(victims) {
+        let lead = self.shelves[bank].items.len().div_ceil(LEAD_DIVISOR);
+        for (item, (worth, frame)) in absent.into_iter().zip(victims) {
+            if worth > Worth::Spent && need == Need::Soon && self.pools[pool].taken_early >= lead {
+                break;
+            }
+            self.pools[pool].taken_early += usize::from(worth > Worth::Spent);
             self.read_into(frame, (bank, item), need == Need::Perhaps, disk);
         }
     }
 
-    /// The frames that may be read into, the best first. A prompt has no more use for what it has been through.
-    fn victims(&self, pool: usize, need: Need) -> Vec<usize> {
+    /// The frames that may be read into, the best first.
+    fn victims(&self, pool: usize, need: Need) -> Vec<(Worth, usize)> {
         let ranked = self.pools[pool].loose.iter().filter_map(|&frame| {
-            let Some((bank, item)) = self.pools[pool].frames[frame].owner else { return Some((0, 0, frame)) };
-            let Item { heat, turn, needed, expected, .. } = self.shelves[bank].items[item];
-            let (is_expected, is_spent) = (expected == self.run, needed == self.run && self.phase != Phase::Decode);
-            let rank = if is_expected { 3 } else { 2 - u8::from(is_spent) };
-            (turn != self.turn && (need == Need::Now || !is_expected)).then_some((rank, heat.to_bits(), frame))
+            let Some((bank, item)) = self.pools[pool].frames[frame].owner else {
+                return Some((Worth::Empty, 0, frame));
+            };
+            let Item { heat, turn, needed, expected, is_on_gpu, .. } = self.shelves[bank].items[item];
+            let is_passed = needed == self.run || is_on_gpu || Some(bank) < self.last_bank;
+            let to_come = if expected == self.run { Worth::Expected } else { Worth::Held };
+            let worth = if is_passed && self.phase != Phase::Decode { Worth::Spent } else { to_come };
+            (turn != self.turn && (need == Need::Now || worth < Worth::Expected)).then_some((
+                worth,
+                heat.to_bits(),
+                frame,
+            ))
         });
-        let mut ranked: Vec<(u8, u32, usize)> = ranked.collect();
+        let mut ranked: Vec<(Worth, u32, usize)> = ranked.collect();
         ranked.sort_unstable();
-        ranked.into_iter().map(|(_, _, frame)| frame).collect()
+        ranked.into_iter().map(|(worth, _, frame)| (worth, frame)).collect()
     }
 
     /// Waits for what is needed, and gives the address of each of the bank's items.
@@ -400,13 +464,18 @@ impl Cache {
         outcome.map(|()| &self.shelves[bank].addresses[..])
     }
 
-    /// Those that a GPU was told of stay as they are for the rest of the run.
+    /// Those that are pinned stay as they are until that GPU's next bank is asked for.
     pub fn sources(&mut self, bank: usize, items: &[usize], disk: &Disk) -> Result<Vec<Source>, ArtifactError> {
         self.need(bank, items, disk);
+        if self.phase == (Phase::Prefill { is_broad: true }) {
+            self.prepare_after(bank);
+        }
         self.settle(bank, disk)?;
-        let source = |&item: &usize| Source {
-            start: self.shelves[bank].addresses[item],
-            is_pinned: self.published(bank, item).is_some(),
+        let source = |&item: &usize| match self.windows.finished((bank, item)) {
+            Some(start) => Source { start, is_pinned: true },
+            None => {
+                Source { start: self.shelves[bank].addresses[item], is_pinned: self.published(bank, item).is_some() }
+            }
         };
         Ok(items.iter().map(source).collect())
     }

@@ -59,17 +59,27 @@ pub(super) struct Quota<'a> {
 }
 
 impl Quota<'_> {
+    /// After a refusal, it asks for no more.
     pub fn pin(&mut self, memory: &mut Memory) -> bool {
-        let len_bytes = memory.len_bytes as u64;
-        if self.refusal.is_none() && len_bytes <= self.left_bytes {
-            // SAFETY: the memory is anonymous, and drops its pin first.
-            match unsafe { self.pinner.pin(memory.start, memory.len_bytes) } {
-                Ok(pin) => (memory.pin, self.left_bytes) = (Some(pin), self.left_bytes - len_bytes),
-                Err(why) => self.refusal = Some(why),
-            }
+        if memory.pin.is_none() && self.refusal.is_none() {
+            self.refusal = self.ask(memory).err();
         }
-        self.unpinned_bytes += if memory.pin.is_some() { 0 } else { len_bytes };
+        self.unpinned_bytes += if memory.pin.is_some() { 0 } else { memory.len_bytes as u64 };
         memory.pin.is_some()
+    }
+
+    /// For memory that can be done without. A refusal changes nothing.
+    pub fn offer(&mut self, memory: &mut Memory) -> bool {
+        self.ask(memory).is_ok() && memory.pin.is_some()
+    }
+
+    fn ask(&mut self, memory: &mut Memory) -> Result<(), String> {
+        if let Some(left_bytes) = self.left_bytes.checked_sub(memory.len_bytes as u64) {
+            // SAFETY: the memory is anonymous, and drops its pin first.
+            (memory.pin, self.left_bytes) =
+                (Some(unsafe { self.pinner.pin(memory.start, memory.len_bytes) }?), left_bytes);
+        }
+        Ok(())
     }
 
     pub fn report(&self) {

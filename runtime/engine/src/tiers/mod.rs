@@ -44,7 +44,8 @@ pub(crate) enum Phase {
 #[derive(Clone, Copy)]
 pub(crate) struct Source {
     pub start: *const u8,
-    /// If so they stay there for the rest of the run. Otherwise they do only until more are asked for.
+    /// If so they stay there for the rest of the run, or a bank's until another bank is asked for, for the same GPU. Otherwise
+    /// they do only until more are asked for.
     pub is_pinned: bool,
 }
 
@@ -120,6 +121,13 @@ impl Weights {
         let Some(Pieces { cache, .. }) = &mut state.pieces else { return Vec::new() };
         cache.begin(phase, self.disk(), crew);
         cache.take_new_reach()
+    }
+
+    /// Takes, for each of a bank's items, whether its GPU has it. That tells a prompt what to make ready.
+    pub fn note_residents(&self, bank: usize, are_on_gpu: impl Iterator<Item = bool>) {
+        if let Some(Pieces { cache, .. }) = &mut self.state().pieces {
+            cache.note_residents(bank, are_on_gpu);
+        }
     }
 
     /// Where the host has an item that lies in no fixed place, if its GPU was told that it can fetch it.

@@ -116,7 +116,16 @@ pub(crate) fn place(
     let mut no_pinner = NoPinner;
     let quota =
         Quota { pinner: pinner.unwrap_or(&mut no_pinner), left_bytes: *pin_bytes, refusal: None, unpinned_bytes: 0 };
-    fill_pieces(program, host, weights, &division, quota)
+    let spare_bytes = room.saturating_sub(division.ram_bytes());
+    fill_pieces(program, host, weights, (&division, spare_bytes), quota)
+}
+
+/// Room for what a prompt would lack of two layers, with so much pinned. If all might be, it is not known where a refusal comes.
+fn windows_wanted(program: &Program, pin_bytes: u64) -> u64 {
+    let banks = program.banks.iter().filter(|bank| bank.reach.is_some()).map(|bank| bank.weights.len_bytes);
+    let (all, largest) = (banks.clone().sum::<u64>(), banks.max().unwrap_or(0));
+    let unpinned = if pin_bytes < all { 1.0 - pin_bytes as f64 / all as f64 } else { 0.5 };
+    (2.0 * unpinned * largest as f64) as u64
 }
 
 fn fill_whole(
@@ -146,7 +155,7 @@ fn fill_pieces(
     program: &Program,
     host: &mut HostMemory,
     weights: &mut Weights,
-    division @ &Division { passage_bytes, .. }: &Division,
+    (division @ &Division { passage_bytes, .. }, spare_bytes): (&Division, u64),
     mut quota: Quota<'_>,
 ) -> Result<(), LoadError> {
     let (mut cache, mut held) = (Cache::allocate(program, &division.classes)?, Vec::new());
@@ -155,20 +164,22 @@ fn fill_pieces(
     }
     // What serves all the unpinned weights comes first, then what every token fetches.
     let passage_bytes = passage_bytes.min(quota.left_bytes / 2);
-    let fetched = |step: &artifact::Step| {
-        if let Action::Gather { from, .. } = step.action { program.bank_of(from) } else { None }
-    };
-    let window_bytes =
-        program.schedules[0].body.iter().filter_map(fetched).map(|bank| program.banks[bank].item_bytes).max();
-    let windows_bytes = window_bytes.map_or(0, |_| passage_bytes / 3);
+    let fetches = |step: &artifact::Step| matches!(step.action, Action::Gather { .. });
+    let has_windows = program.schedules[0].body.iter().any(fetches);
+    let windows_bytes = if has_windows { passage_bytes / 3 } else { 0 };
     let mut passage = Memory::new(passage_bytes - windows_bytes)?;
     if passage.len_bytes >= LEAST_PASSAGE_BYTES && quota.pin(&mut passage) {
         quota.pinner.take_passage(passage.at(0), passage.len_bytes).map_err(LoadError::Device)?;
     } else {
         quota.left_bytes = 0;
     }
-    if window_bytes.is_some() {
-        let mut windows = Memory::new(windows_bytes)?;
+    if has_windows {
+        let most = quota.left_bytes.min(spare_bytes.saturating_add(windows_bytes));
+        let mut windows = Memory::new(windows_wanted(program, quota.left_bytes).min(most).max(windows_bytes))?;
+        // A system that refuses so many may still grant the few.
+        if windows.len_bytes as u64 > windows_bytes && !quota.offer(&mut windows) {
+            windows = Memory::new(windows_bytes)?;
+        }
         quota.pin(&mut windows);
         let each_bytes = program.banks.iter().map(|bank| bank.item_bytes).max().unwrap_or(1);
         cache.windows = Windows::new(windows, each_bytes as usize);

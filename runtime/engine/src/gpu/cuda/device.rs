@@ -1,6 +1,6 @@
 //! One planned GPU on a card: its memory, kernels and streams.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -53,6 +53,8 @@ pub(super) struct Device {
     pub passage: RefCell<Option<Passage>>,
     /// In prefill, a buffer with lists of gathers, until a kernel writes it. Reading each list would make the host wait.
     lists: RefCell<Option<(BufferId, Vec<u8>)>>,
+    /// The bank that was last carried.
+    carried: Cell<Option<usize>>,
     _modules: Vec<Module>,
     pub memory: Arc<Allocations>,
 }
@@ -117,6 +119,7 @@ impl Device {
             gather_blocks: card.processors.min(GATHER_BLOCKS) as u32,
             passage: RefCell::default(),
             lists: RefCell::default(),
+            carried: Cell::default(),
             _modules: modules,
             memory: Arc::new(Allocations(memory)),
         })
@@ -213,6 +216,10 @@ impl Device {
             Action::Copy { from, to, .. } => (from, from.len_bytes, (vec![0], vec![to])),
             _ => return Err("only weights are carried".into()),
         };
+        // The sources of one bank last only until the next is asked for. The link has long finished by then, but for refills.
+        if loaded.program.bank_of(from).is_some_and(|bank| self.carried.replace(Some(bank)) != Some(bank)) {
+            self.link.finish()?;
+        }
         let targets = targets.into_iter().map(|to| self.address(to.buffer, &loaded.locate(to)));
         let copies = targets.collect::<Result<Vec<_>>>()?.into_iter().zip(loaded.sources(from, item_bytes, &items)?);
         let (mut passage, stream) = (self.passage.borrow_mut(), self.stream(lane));

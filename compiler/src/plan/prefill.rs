@@ -139,6 +139,7 @@ impl Plan {
             _ => 1.0,
         };
         let reading = self.reading_seconds(placement, needed) - head_start;
+        let on_cpu = on_cpu + self.checking_seconds(placement, needed);
         placement.gpus.iter().map(on_gpu).reduce(f64::max).unwrap_or(on_cpu).max(reading)
     }
 }

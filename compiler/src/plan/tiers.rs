@@ -23,6 +23,8 @@ const GUESSED_SHARE: f64 = 0.4;
 const ROW_BYTES: f64 = 40e3;
 /// The cores copy to pinned memory at this share of the speed at which they read.
 const COPY_SHARE: f64 = 0.45;
+/// And they take in and check what the disk gives at this share.
+const CHECK_SHARE: f64 = 0.2;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Tiers {
@@ -178,6 +180,11 @@ impl Plan {
     /// How long the disk takes for this share of a stage's weights in prefill.
     pub(super) fn reading_seconds(&self, stage: &Placement, share: f64) -> f64 {
         share * self.only_on_disk(stage) / self.host.disk_rate()
+    }
+
+    /// How long the cores are busy with that.
+    pub(super) fn checking_seconds(&self, stage: &Placement, share: f64) -> f64 {
+        share * self.only_on_disk(stage) / (CHECK_SHARE * self.host.read_gbps * 1e9)
     }
 
     /// How long the cores take to pass so many bytes on to a link.

@@ -132,8 +132,8 @@ class Peer:
             raise Failure("this llama.cpp finds no CUDA device; give --peer one that was built with CUDA")
 
     def bench(self, row: Row, model: Path, setting: str, wrapper: list[str]) -> Json:
-        # The first of the two passes is its warm-up, on other tokens. With few processors the second is long enough.
-        passes = f"{min(row.prompt, 512) if row.processors else row.prompt},{row.prompt}"
+        # The first of the two passes is its warm-up, on other tokens. With few processors or little RAM, a short one does.
+        passes = f"{min(row.prompt, 512) if row.processors or row.ram_gib else row.prompt},{row.prompt}"
         work = ["-c", row.context, "-npp", passes, "-ntg", row.generate, "-npl", row.sequences]
         flags = [*work, "-t", row.cores, "-fit", "off", "--output-format", "jsonl", *shlex.split(setting)]
         done = run([*wrapper, self.program, "-m", model, *flags], **self.variables)

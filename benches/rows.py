@@ -166,7 +166,7 @@ TIERS = [
     pinning(15, 0.9),
     pinning(1, 0.6),
     in_ram(EXPERTS_LARGE, "ram-35b", 12, 1.5, None, "-ngl 99 -cmoe --moe-cache-mib 4800", "-ngl 99 -ncmoe 30"),
-    in_ram(QUARTER, "ram-flash-next", 14, 1.5, 1.3, batch(2048, "-cmoe"), "-ngl 99 -cmoe --moe-cache-mib 800"),
+    in_ram(QUARTER, "ram-flash-next", 14, 1.5, 1.3, batch(4096, "-cmoe"), batch(2048, "-cmoe")),
     # That leaves room for half of its experts.
     in_ram(SMALL_MIXTURE, "ram-granite-cpu", 0.95, 1.0, None, CPU_ALONE, f"{CPU_ALONE} --no-repack"),
 ]

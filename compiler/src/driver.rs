@@ -55,7 +55,7 @@ pub(crate) fn choose(
         does_not_fit(staged, simplest.expect("there is always an arrangement"))
     })?;
     let (plan, needed) = plan.with_tiers_of(&lowered.program);
-    if let Some(needed) = needed.map(ByteSize) {
+    if let Some(needed) = needed.map(ByteSize::at_least) {
         let lack = format!("even with its weights on disk, this model needs {needed} of RAM");
         if options.ram.is_some() {
             return Err(CompileError::Option(format!("{lack}; raise --ram, or lower --ctx")));

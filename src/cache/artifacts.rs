@@ -31,8 +31,7 @@ impl Entry {
         let Ok(artifact) = Artifact::open(&self.path) else { return false };
         let is_untouched =
             self.path.metadata().and_then(|file| file.modified()).is_ok_and(|time| time <= self.last_used);
-        let matches_hash =
-            |section: &Section| artifact.section(&section.name).map(|bytes| artifact.release(bytes)).is_ok();
+        let matches_hash = |section: &Section| artifact.check_section(&section.name).is_ok();
         artifact.program().is_ok() && (is_untouched || artifact.manifest().sections.iter().all(matches_hash))
     }
 

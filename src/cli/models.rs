@@ -25,6 +25,9 @@ pub struct Pull {
     /// Sequences to leave room for [default: 4, or fewer where windows would slow the model]
     #[arg(long, value_name = "N", value_parser = positive)]
     parallel: Option<usize>,
+    /// The most RAM to use when it runs, such as 12GiB; weights past that stay on disk [default: most of the target's]
+    #[arg(long, value_name = "SIZE")]
+    ram: Option<ByteSize>,
     #[command(flatten)]
     compile: compile::Flags,
 }
@@ -43,7 +46,8 @@ pub struct Remove {
     names: Vec<String>,
 }
 
-pub fn pull(args: Pull) -> Result<()> {
+pub fn pull(mut args: Pull) -> Result<()> {
+    args.compile.ram = args.ram;
     let wish = Wish { flags: &args.compile, context: args.ctx, parallel: args.parallel, is_kept: true };
     for model in up::expand(&args.models)? {
         print(report::plain(&up::find_or_compile(&model.to_string_lossy(), &wish)?.0))?;

@@ -133,8 +133,9 @@ pub fn serve(served: Vec<Served>, flags: Flags) -> Result<()> {
             flags.record_profile.as_ref().map(|path| record::Recorder::start(&artifact, path)).transpose()?;
         let reports;
         (recorder, reports) = recording.unzip();
+        let (parallel, reuse_bytes) = (flags.parallel, options.host_cache_bytes);
         let settings =
-            engine::Settings { parallel: flags.parallel, reports, ..flags.load.settings_unless(flags.no_speculation) };
+            engine::Settings { parallel, reports, reuse_bytes, ..flags.load.settings_unless(flags.no_speculation) };
         described.push(models::describe(served, artifact, settings, flags.disk_cache)?);
     }
     if described.len() > 1 {

@@ -183,12 +183,12 @@ fn compiled(model: &str, named: Option<&Path>, parent: Option<Record>, wish: &Wi
 
 /// What was asked for, apart from the context, and whatever the flags' spelling.
 fn request(source: &Source, target: &Target, is_auto: bool, options: &Options) -> String {
-    let Options { kv, hot_fraction, max_kl, stream, predictor, split, .. } = options;
+    let Options { kv, hot_fraction, max_kl, stream, predictor, split, ram, .. } = options;
     // This machine's free memory and measured speeds change, and the request stays the same.
     let kind = |card: &Card| Card { budget_bytes: 0, memory_gbps: 0.0, link_gbps: 0.0, ..card.clone() };
     let cards: Vec<Card> = if is_auto { target.cards.iter().map(kind).collect() } else { target.cards.clone() };
     let host = Some(target.host).filter(|_| !is_auto && !cards.is_empty());
-    let choices = (kv, hot_fraction, max_kl, stream, predictor, split);
+    let choices = (kv, hot_fraction, max_kl, stream, predictor, split, ram);
     short_hash(format!("{} {choices:?} {cards:?} {host:?}", source.fingerprint()))
 }
 

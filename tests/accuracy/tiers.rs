@@ -202,3 +202,15 @@ fn too_little_ram_is_refused_with_the_least() {
     let message = Engine::load(&artifact, &Settings { ram, ..Settings::default() }).err().unwrap().to_string();
     assert!(message.contains("needs at least") && message.contains("raise --ram"), "{message}");
 }
+
+#[test]
+fn conversations_that_are_kept_take_their_room_from_the_weights() {
+    let artifact = on("cpu").compile(&generate(&mixture()));
+    let (program, kept) = (artifact.program().unwrap(), 64 << 20);
+    let load =
+        |ram| Engine::load(&artifact, &Settings { ram: Some(ram), reuse_bytes: Some(kept), ..Settings::default() });
+    let whole = ram_for(&program, 1.0);
+    assert!(load(whole).err().unwrap().to_string().contains("--host-cache"));
+    assert!(load(whole + kept - artifact::tiers::reuse_bytes(whole) - (1 << 20)).unwrap().disk_bytes() > 0);
+    assert_eq!(load(whole + kept).unwrap().disk_bytes(), 0);
+}

@@ -66,3 +66,18 @@ fn the_plan_says_why_its_context_is_short() {
     };
     assert_eq!(["--ram 400MiB", "--ram 400MiB --ctx 4096", "--ram 4GiB"].map(says), [true, false, false]);
 }
+
+#[test]
+fn a_cached_model_is_planned_again_for_less_ram() {
+    let sandbox = sandbox();
+    let disk_bytes = |line: &str| {
+        sandbox.json(&format!("powerinfer bench {line} --prompt 4 --generate 8 --json"))["disk_bytes_per_token"]
+            .as_u64()
+    };
+    assert_eq!(disk_bytes("model.gguf --target cpu"), Some(0));
+    sandbox.succeeds("powerinfer pull model.gguf --target cpu --ctx 64 --ram 170MiB");
+    assert!(disk_bytes("model") > Some(0));
+    assert_eq!(disk_bytes("model.gguf --target cpu"), Some(0));
+    assert!(disk_bytes("model.gguf --target cpu --ctx 64 --ram 165MiB") > Some(0));
+    assert_eq!(disk_bytes("model --ram 1GiB"), Some(0));
+}

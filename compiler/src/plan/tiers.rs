@@ -78,7 +78,8 @@ impl Plan {
     pub(super) fn with_tiers(self, options: &Options, table_bytes: f64, gram_rows: usize) -> Self {
         // A card that shares the memory has a budget for both.
         let memory = self.host.memory_bytes.filter(|_| self.cards.iter().all(|card| !card.shares_memory));
-        let ram_bytes = options.ram.or(memory.map(|memory| memory - SYSTEM_BYTES.min(memory / 8)));
+        let stated = options.ram.map(|ram| ram.min(memory.unwrap_or(ram)));
+        let ram_bytes = stated.or(memory.map(|memory| memory - SYSTEM_BYTES.min(memory / 8)));
         let kept = |stage: &Placement| {
             stage.units.room(stage.units.total, self.capacity) - stage.units.weights(stage.units.total)
         };

@@ -28,7 +28,9 @@ impl TryFrom<f64> for Speed {
 
     fn try_from(gbps: f64) -> Result<Self, String> {
         let is_valid = (0.01..1e6).contains(&gbps);
-        is_valid.then_some(Self(gbps)).ok_or_else(|| format!("{gbps:?} is not a positive number, such as 9.7"))
+        is_valid
+            .then_some(Self(gbps))
+            .ok_or_else(|| format!("{gbps:?} is not a positive number from 0.01 to a million, such as 9.7"))
     }
 }
 

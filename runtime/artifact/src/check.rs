@@ -274,6 +274,8 @@ impl<'a> Checker<'a> {
                 if item_bytes == 0 || !item_bytes.is_multiple_of(16) || list.len_bytes < 8 || !bank.is_none_or(is_own) {
                     return Err("gathers items of a bad size".into());
                 }
+                // It may take the frames of what was wanted.
+                self.wanted.take_if(|_| bank.is_some());
             }
             Action::Want(want) if step.queue == Queue::Host && want.bank < self.program.banks.len() => {
                 self.access(queue, want.list, false, on_host)?;

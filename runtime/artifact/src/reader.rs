@@ -11,6 +11,8 @@ use crate::{
     ArtifactError, ByteSize, Contents, MAGIC, Manifest, PROGRAM, Program, RUNNABLE_CODE, Section, check, header,
 };
 
+const PIECE_BYTES: usize = 16 << 20;
+
 pub struct Artifact {
     map: MappedFile,
     manifest: Manifest,
@@ -87,7 +89,7 @@ impl Artifact {
 
     /// Whether all that has been read of the file is what it held when it was opened.
     pub fn is_unchanged(&self) -> bool {
-        let is_sound = |section: &Section| self.section(&section.name).map(|bytes| self.release(bytes)).is_ok();
+        let is_sound = |section: &Section| self.check_section(&section.name).is_ok();
         !self.map.may_have_changed() || !self.map.has_faulted() && self.manifest.sections.iter().all(is_sound)
     }
 
@@ -117,10 +119,19 @@ impl Artifact {
         self.verify(name, bytes).map(|()| bytes)
     }
 
+    /// Holds only a piece of it at a time.
+    pub fn check_section(&self, name: &str) -> Result<(), ArtifactError> {
+        let mut hasher = blake3::Hasher::new();
+        for piece in self.section_again(name)?.chunks(PIECE_BYTES) {
+            hasher.update_rayon(piece);
+            self.release(piece);
+        }
+        self.compare(name, &hasher)
+    }
+
     /// Reads a section into memory of its size, and checks it there. For a large one that is much quicker than copying
     /// from the mapping, which would fault in every page.
     pub fn read_section(&self, name: &str, out: &mut [u8]) -> Result<(), ArtifactError> {
-        const PIECE_BYTES: usize = 16 << 20;
         let start = self.sections_start + self.find(name)?.offset;
         let pieces = out.par_chunks_mut(PIECE_BYTES).enumerate();
         let read = |(index, piece): (usize, &mut [u8])| {
@@ -137,7 +148,6 @@ impl Artifact {
         buffer: &crate::Buffer,
         mut take: impl FnMut(usize, &[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        const PIECE_BYTES: usize = 16 << 20;
         let (name, section) = (&buffer.name, self.find(&buffer.name)?);
         if section.len_bytes != buffer.len_bytes {
             return Err(self.damaged(format!("its section {name:?} has the wrong size")).into());
@@ -198,7 +208,7 @@ impl Artifact {
         let buffers = program.buffers.iter().filter(|buffer| buffer.contents == Contents::Section);
         let checked_elsewhere: Vec<&str> = buffers.map(|buffer| buffer.name.as_str()).chain([PROGRAM]).collect();
         for section in self.manifest.sections.iter().filter(|s| !checked_elsewhere.contains(&s.name.as_str())) {
-            self.section(&section.name).map(|bytes| self.release(bytes))?;
+            self.check_section(&section.name)?;
         }
         Ok(program)
     }

@@ -6,6 +6,14 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ByteSize(pub u64);
 
+impl ByteSize {
+    /// So that what is shown is enough, when a user gives it back.
+    pub fn at_least(bytes: u64) -> Self {
+        let step = if bytes < 1 << 30 { f64::from(1 << 20) } else { f64::from(1 << 30) / 100.0 };
+        Self((((bytes as f64 + 1.0) / step).ceil() * step) as u64)
+    }
+}
+
 impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let bytes = self.0 as f64;
@@ -49,6 +57,14 @@ impl FromStr for ByteSize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_least_size_is_enough_as_it_is_shown() {
+        for bytes in [0, 147_850_000, (1 << 30) - 1, 1 << 30, 1_965_000_001, 57_123_456_789] {
+            let ByteSize(shown) = ByteSize::at_least(bytes).to_string().parse().unwrap();
+            assert!((bytes..bytes + (11 << 20)).contains(&shown), "{bytes}");
+        }
+    }
 
     #[test]
     fn sizes_are_read_with_their_units() {

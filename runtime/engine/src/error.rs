@@ -21,7 +21,9 @@ pub enum LoadError {
     OutOfGpuMemory { card: String, needed: ByteSize, free: ByteSize, tokens: usize, remedy: String },
     #[error("cannot allocate {needed} of host memory: {cause}; lower --ctx, or free some memory")]
     OutOfHostMemory { needed: ByteSize, cause: std::io::Error },
-    #[error("this artifact needs at least {needed} of RAM, and has {stated}; raise --ram, or lower --ctx")]
+    #[error(
+        "this artifact needs at least {needed} of RAM, and has {stated}; raise --ram, or lower --ctx or any --host-cache"
+    )]
     TooLittleRam { stated: ByteSize, needed: ByteSize },
     #[error("{0}")]
     Setting(String),

@@ -77,7 +77,8 @@ impl Engine {
         };
         let summary = &artifact.manifest().summary;
         let pin_bytes = gpu::pin_limit(settings)?.or(summary.pin_limit).unwrap_or(u64::MAX);
-        let allowance = Allowance { ram_bytes: settings.ram.or(summary.stated.ram), pin_bytes };
+        let allowance =
+            Allowance { ram_bytes: settings.ram.or(summary.stated.ram), pin_bytes, reuse_bytes: settings.reuse_bytes };
         // A simulation has no link to balance, and should give the same results each time.
         let pace = Pace::new(settings.cpu_pace.or(cards.is_none().then_some(0.0)));
         let (host, weights) = (HostMemory::new(artifact, &program, capacity)?, Weights::default());

@@ -26,6 +26,8 @@ pub struct Settings {
     pub pin_limit: Option<u64>,
     /// The most RAM for the whole process, in bytes. By default, what was stated to the compiler, or else what is free.
     pub ram: Option<u64>,
+    /// What conversations that wait for reuse may take of that, if the user has said.
+    pub reuse_bytes: Option<u64>,
     /// The bytes of experts that the CPU computes in a second, or 0 for the plan's figure. By default the engine times that.
     pub cpu_pace: Option<f32>,
     /// Under Vulkan. By default, what `POWERINFER_PINNING` names, or else what suits the drivers.

@@ -56,7 +56,7 @@ impl Watch {
                 return self.is_sound;
             }
             std::thread::sleep(SETTLING);
-            let matches = |name: &String| self.artifact.section(name).map(|bytes| self.artifact.release(bytes)).is_ok();
+            let matches = |name: &String| self.artifact.check_section(name).is_ok();
             self.is_sound = !now.is_shorter_than(self.first) && self.sections.iter().all(matches);
             if !self.is_sound || attempt == ATTEMPTS {
                 break;

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use artifact::tiers::{Crossing, Division, Piece, span_bytes};
-use artifact::{Action, Artifact, BufferId, ByteSize, Checksums, Home, Program};
+use artifact::tiers::{Crossing, Division, Piece, reuse_bytes, span_bytes};
+use artifact::{Action, Artifact, BufferId, ByteSize, Capacity, Checksums, Home, Program};
+
+use kernels_ir::table::PAGE_TOKENS;
 
 use super::cache::Cache;
 use super::disk::{Disk, skew};
@@ -19,6 +21,9 @@ use crate::loaded::Loaded;
 /// The most that is left to the rest of the system, where no RAM is stated.
 const HEADROOM_BYTES: u64 = 1 << 30;
 
+/// The pages of cache that a run is taken to use, where all of them would push out weights that the plan has in RAM.
+const USUAL_PAGES: usize = 4096 / PAGE_TOKENS;
+
 /// Enough for a back end to cut up among its GPUs. Nothing is pinned without a passage.
 const LEAST_PASSAGE_BYTES: usize = 16 << 10;
 
@@ -27,6 +32,8 @@ pub(crate) struct Allowance {
     /// For the whole process, if it is stated.
     pub ram_bytes: Option<u64>,
     pub pin_bytes: u64,
+    /// For conversations that are kept, if it is stated.
+    pub reuse_bytes: Option<u64>,
 }
 
 /// Pins nothing, for a back end that pins whole buffers by itself, or has no need to.
@@ -44,25 +51,16 @@ pub(crate) fn place(
     loaded: &mut Loaded,
     mut pinner: Option<&mut dyn Pinner>,
 ) -> Result<(), LoadError> {
-    let Loaded { program, capacity, host, weights, allowance: Allowance { ram_bytes, pin_bytes } } = loaded;
+    let Loaded { program, capacity, host, weights, allowance } = loaded;
+    let Allowance { ram_bytes, pin_bytes, .. } = &*allowance;
     let can_read = Checksums::are_in(artifact);
     if ram_bytes.is_some() && !can_read {
         return Err(LoadError::Setting(
             "--ram needs a newer artifact; `powerinfer-compile --migrate` makes one".into(),
         ));
     }
-    // What is free now does not include what the process has taken so far.
-    let free = available_bytes().map(|free| free - if ram_bytes.is_some() { 0 } else { HEADROOM_BYTES.min(free / 8) });
-    let free = free.map(|free| free + program.ram_for_weights(*capacity, 0).min(super::TAKEN_BYTES));
-    let ram = free.into_iter().chain(*ram_bytes).min().unwrap_or(u64::MAX);
-    let (mut room, all_bytes) = (program.room_for_weights(*capacity, ram), program.host_weight_bytes());
-    if room < all_bytes {
-        room = room.max(program.least_room());
-        let needed = ByteSize(program.ram_for_weights(*capacity, program.least_room()));
-        if let Some(stated) = ram_bytes.map(ByteSize).filter(|&stated| stated < needed) {
-            return Err(LoadError::TooLittleRam { stated, needed });
-        }
-    }
+    let ((ram, room), all_bytes) =
+        (ram_and_room(artifact, program, *capacity, allowance)?, program.host_weight_bytes());
     let ids = (0..program.buffers.len()).map(BufferId).filter(|&id| program.is_host_weights(id));
     let (for_gpus, others): (Vec<_>, Vec<_>) = ids.partition(|&id| program.buffer(id).home == Home::Pinned);
     let may_copy =
@@ -103,13 +101,12 @@ pub(crate) fn place(
     // Weights that fit whole may take a little more in pieces.
     let division = program.divide(room).or_else(|least| program.divide(least)).expect("the least room is enough");
     let absent = ByteSize(division.streamed_bytes() + division.frameless_bytes(program));
-    if absent.0 > 0
-        && ram_bytes.is_none_or(|stated| ram < stated)
-        && artifact.manifest().summary.disk_bytes_per_token == 0
-    {
+    if absent.0 > 0 && artifact.manifest().summary.disk_bytes_per_token == 0 {
+        let (state, remedy) =
+            if *ram_bytes == Some(ram) { ("allowed", "raise --ram") } else { ("free", "free some memory") };
         tracing::warn!(
-            "only {} of RAM is free, so {absent} of the weights are read from disk as they are needed, which is slower \
-             than the plan says; free some memory, or use a smaller quant",
+            "only {} of RAM is {state}, so {absent} of the weights are read from disk as they are needed, which is slower \
+             than the plan says; {remedy}, lower --ctx, or use a smaller quant",
             ByteSize(ram)
         );
     }
@@ -118,6 +115,38 @@ pub(crate) fn place(
         Quota { pinner: pinner.unwrap_or(&mut no_pinner), left_bytes: *pin_bytes, refusal: None, unpinned_bytes: 0 };
     let spare_bytes = room.saturating_sub(division.ram_bytes());
     fill_pieces(program, host, weights, (&division, spare_bytes), quota)
+}
+
+/// What the process keeps within, and what that leaves for its weights.
+fn ram_and_room(
+    artifact: &Artifact,
+    program: &Program,
+    capacity: Capacity,
+    allowance @ &Allowance { ram_bytes: stated, .. }: &Allowance,
+) -> Result<(u64, u64), LoadError> {
+    // What is free now does not include what the process has taken so far.
+    let free = available_bytes().map(|free| free - if stated.is_some() { 0 } else { HEADROOM_BYTES.min(free / 8) });
+    let free = free.map(|free| free + program.ram_for_weights(capacity, 0).min(super::TAKEN_BYTES));
+    let ram = free.into_iter().chain(stated).min().unwrap_or(u64::MAX);
+    let kept = allowance.reuse_bytes.filter(|_| stated.is_some()).unwrap_or(0);
+    let room_with =
+        |capacity| program.room_for_weights(capacity, ram).saturating_sub(kept.saturating_sub(reuse_bytes(ram)));
+    let (room, all_bytes) = (room_with(capacity), program.host_weight_bytes());
+    if room >= all_bytes {
+        return Ok((ram, room));
+    }
+    // A page of the cache takes no RAM until it is written.
+    let is_planned_whole = stated.is_none() && artifact.manifest().summary.disk_bytes_per_token == 0;
+    if is_planned_whole && room_with(Capacity { pages: capacity.pages.min(USUAL_PAGES), ..capacity }) >= all_bytes {
+        tracing::warn!("only {} of RAM is free, so a conversation that fills the context will be slow", ByteSize(ram));
+        return Ok((ram, all_bytes));
+    }
+    let least = program.ram_for_weights(capacity, program.least_room());
+    let needed = least.max((least - reuse_bytes(least)).saturating_add(kept));
+    match stated.filter(|&stated| stated < needed) {
+        Some(stated) => Err(LoadError::TooLittleRam { stated: ByteSize(stated), needed: ByteSize::at_least(needed) }),
+        None => Ok((ram, room.max(program.least_room()))),
+    }
 }
 
 /// Room for what a prompt would lack of two layers, with so much pinned. If all might be, it is not known where a refusal comes.

@@ -12,7 +12,12 @@ const SYSTEM_BYTES: u64 = 3 << 30;
 /// About what is in RAM beside weights and the cache, until lowering tells.
 const TYPICAL_OTHER_BYTES: f64 = (64 << 20) as f64;
 /// The share of a GPU's experts that have been there long enough to give up their frame of RAM.
-const SETTLED_SHARE: f64 = 0.8;
+const SETTLED_SHARE: f64 = 0.55;
+/// Granite's share of experts that a token uses, and how the odds of a hit in RAM grow where that is smaller.
+const FITTED_USE: f64 = 0.25;
+const SPARSITY_POWER: f64 = 0.25;
+/// To read ahead, a prompt gives up about this much of one layer's experts, and reads them again.
+const LEAD_SHARE: f64 = 0.5;
 /// For a disk that has not been measured: a slow NVMe drive.
 const PLAIN_DISK_GBPS: f64 = 1.5;
 /// Decoding asks for an expert or two at a time, and gets this share of the disk's speed.
@@ -151,7 +156,9 @@ impl Plan {
     fn disk_traffic(&self, stage @ Placement { units, .. }: &Placement) -> f64 {
         let held = 1.0 - self.only_on_disk(stage) / units.weights(units.total);
         if stage.has_experts() {
-            units.weights_read(units.total) * (1.0 - hit_rate(held, true))
+            let (read, hits) = (units.weights_read(units.total), hit_rate(held, true));
+            let favour = (FITTED_USE * units.weights(units.total) / read).powf(SPARSITY_POWER).max(1.0);
+            read * (1.0 - hits) / (1.0 - hits + favour * hits)
         } else {
             self.only_on_disk(stage)
         }
@@ -180,7 +187,10 @@ impl Plan {
 
     /// How long the disk takes for this share of a stage's weights in prefill.
     pub(super) fn reading_seconds(&self, stage: &Placement, share: f64) -> f64 {
-        share * self.only_on_disk(stage) / self.host.disk_rate()
+        let layers = self.stages.iter().filter(|stage| stage.has_experts()).count();
+        let lead = if stage.has_experts() { LEAD_SHARE * stage.host_weights() / layers as f64 } else { 0.0 };
+        let absent = self.only_on_disk(stage);
+        share * (absent + lead.min(absent)) / self.host.disk_rate()
     }
 
     /// How long the cores are busy with that.

@@ -77,16 +77,18 @@ pub fn measure(cores: usize, cards: &[Card]) -> Result<Speeds, String> {
 pub fn measure_disk(folder: &Path) -> Result<f64, String> {
     let failed =
         |error: std::io::Error| format!("a file in {folder:?} cannot be read past the system's cache: {error}");
-    let (mut memory, file) = (touched(DISK_BYTES)?, tempfile::tempfile_in(folder).map_err(failed)?);
+    // Windows would not open a nameless one a second time.
+    let (mut memory, named) = (touched(DISK_BYTES)?, tempfile::NamedTempFile::new_in(folder).map_err(failed)?);
+    let file = named.as_file();
     // Some disks would compress a pattern.
     blake3::Hasher::new().finalize_xof().fill(&mut memory[..DISK_REQUEST_BYTES]);
     for at in (0..DISK_BYTES).step_by(DISK_REQUEST_BYTES) {
         memory[..8].copy_from_slice(&at.to_le_bytes());
-        system::write_all_at(&file, &memory[..DISK_REQUEST_BYTES], at as u64).map_err(failed)?;
+        system::write_all_at(file, &memory[..DISK_REQUEST_BYTES], at as u64).map_err(failed)?;
     }
     file.sync_all().map_err(failed)?;
     let read = |(index, share): (usize, &mut [u8])| {
-        let (direct, start) = (system::open_direct(&file)?, index * share.len());
+        let (direct, start) = (system::open_direct(file)?, index * share.len());
         let mut requests = share.chunks_mut(DISK_REQUEST_BYTES).zip((start as u64..).step_by(DISK_REQUEST_BYTES));
         requests.try_for_each(|(out, at)| system::read_exact_at(&direct, out, at))
     };
@@ -161,6 +163,13 @@ fn read_during(memory: &[u8], cores: usize, other: impl FnOnce() -> Result<u64, 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_disk_is_measured_and_nothing_is_left_on_it() {
+        let folder = tempfile::tempdir().unwrap();
+        assert!(measure_disk(folder.path()).unwrap() > 0.0);
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    }
 
     #[test]
     fn the_cores_read_past_a_large_cache_if_memory_allows() {

@@ -68,10 +68,11 @@ fn the_machine_has_cores_memory_and_a_disk() {
 }
 
 #[test]
-fn whole_blocks_are_read_past_the_cache_even_from_a_file_with_no_name() {
-    let (file, bytes) = (tempfile::tempfile().unwrap(), Vec::from_iter((0..3 * DIRECT_BYTES).map(|i| (i / 7) as u8)));
-    write_all_at(&file, &bytes, 0).unwrap();
-    let (direct, mut out) = (open_direct(&file).unwrap(), anonymous(2 * DIRECT_BYTES).unwrap());
+fn whole_blocks_are_read_past_the_cache_from_a_file_that_is_mapped() {
+    let (folder, bytes) = (tempfile::tempdir().unwrap(), Vec::from_iter((0..3 * DIRECT_BYTES).map(|i| (i / 7) as u8)));
+    fs::write(folder.path().join("weights"), &bytes).unwrap();
+    let mapped = MappedFile::open(&folder.path().join("weights")).unwrap();
+    let (direct, mut out) = (open_direct(mapped.file()).unwrap(), anonymous(2 * DIRECT_BYTES).unwrap());
     read_exact_at(&direct, &mut out, DIRECT_BYTES as u64).unwrap();
     assert!(out[..] == bytes[DIRECT_BYTES..]);
     let past_the_end = read_exact_at(&direct, &mut out, 2 * DIRECT_BYTES as u64);

@@ -78,7 +78,7 @@ def table(results: Json) -> str:
 def chart(results: Json) -> str:
     """A panel of bars for each phase. Colour repeats what the goal's mark shows, so nothing rests on it alone."""
     rows = [row for row in results["rows"] if any(row.get(name, {}).get("other") for name in PHASES)]
-    left, panel, bar_room, top, pitch = 400, 290, 150, 84, 26
+    left, panel, bar_room, top, pitch = 480, 290, 150, 84, 26
     width, bottom = left + 2 * panel, top + pitch * len(rows)
 
     def text(x: float, y: float, words: str, style: str = "") -> str:

@@ -139,7 +139,10 @@ impl Plan {
             _ => 1.0,
         };
         let reading = self.reading_seconds(placement, needed) - head_start;
-        let on_cpu = on_cpu + self.checking_seconds(placement, needed);
+        // An expert has too few rows to hide the reading of its weights.
+        let exposed = if matches!(units.kind, Kind::Experts { .. }) { units.weights(units.total) } else { 0.0 };
+        let on_cpu =
+            on_cpu + needed * exposed / self.host.bytes_per_second() + self.checking_seconds(placement, needed);
         placement.gpus.iter().map(on_gpu).reduce(f64::max).unwrap_or(on_cpu).max(reading)
     }
 }

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 
 class Failure(Exception):
@@ -35,7 +36,7 @@ class LittleRam:
         self.folder, self.limit, self.file = parent / f"powerinfer-bench-{os.getpid()}", int(gib * 2**30), file
         self.wrapper = ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(self.folder / "cgroup.procs")]
 
-    def __enter__(self) -> "LittleRam":
+    def __enter__(self) -> Self:
         # What is cached already would be charged to whoever read it first.
         with self.file.open("rb") as file:
             os.fsync(file.fileno())
@@ -61,7 +62,8 @@ class LittleRam:
         return [path for name in names if (path := self.folder / name).exists()]
 
     def peak(self) -> dict[str, int]:
-        return {"peak_ram_bytes": int(p.read_text()) for p in self.files("memory.peak", "memory.max_usage_in_bytes")}
+        found = self.files("memory.peak", "memory.max_usage_in_bytes")
+        return {"peak_ram_bytes": int(found[0].read_text())} if found else {}
 
 
 class Card:

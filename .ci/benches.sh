@@ -56,6 +56,8 @@ assert not refused, f"no plan for {refused}"
 print(f"{len(SHAPES)} shapes are planned")
 PYTHON
 
+"$benches/suitability.py" --bin "$bin" --shapes lfm2-1.2b | grep -F '(GPU)'
+
 # The published chart is the one that its figures give.
 "$command" --show "$(dirname "$0")/../docs/benchmarks.json" --svg "$work/published.svg" >/dev/null
 cmp "$work/published.svg" "$(dirname "$0")/../docs/benchmarks.svg"

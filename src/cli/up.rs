@@ -113,8 +113,9 @@ pub fn find_or_compile(model: &str, wish: &Wish<'_>) -> Result<(String, PathBuf)
     let summary = entry.summary.unwrap_or_default();
     let has_room = wish.context.is_none_or(|context| context <= summary.context)
         && wish.parallel.is_none_or(|parallel| summary.state_slots == 0 || parallel <= summary.state_slots);
-    let is_variant =
-        *wish.flags != compile::Flags::default() || !has_room && (wish.is_kept || !summary.gpus.is_empty());
+    let mut as_compiled = compile::Flags::default();
+    as_compiled.ram = wish.flags.ram.filter(|ram| summary.stated.ram == Some(ram.0));
+    let is_variant = *wish.flags != as_compiled || !has_room && (wish.is_kept || !summary.gpus.is_empty());
     let label = Label { pulled_at: wish.pulled_at(), is_variant: !wish.is_kept, ..label };
     let name = label.name.clone();
     let own = entry.record.clone().map(|old| Record { labels: vec![label], ..old });

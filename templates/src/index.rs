@@ -7,9 +7,8 @@ use kernels_ir::layout::{FloatType, TILE_ROWS};
 use kernels_ir::table::PAGE_TOKENS;
 use kernels_ir::{BlockOp, Builder, Extent, Float, Int, Kernel, Pointer};
 
-use crate::gpu::experts::Running;
-use crate::gpu::reduce::{sum, workgroup_sum};
 use crate::ops::Rows;
+use crate::reduce::{Running, sum, workgroup_sum};
 use crate::step::{StepRow, StepTable};
 
 /// Positions in a block.

@@ -13,6 +13,7 @@ pub mod gpu;
 pub mod index;
 pub mod ops;
 mod pick;
+mod reduce;
 mod routing;
 pub mod rowwise;
 mod scale;

@@ -3,9 +3,9 @@
 use kernels_ir::layout::{SPAN, padded};
 use kernels_ir::{Builder, Float, Int, Kernel, Pointer};
 
-use crate::gpu::reduce::workgroup_sum;
 use crate::index::Start;
 use crate::ops::Rows;
+use crate::reduce::workgroup_sum;
 use crate::step::StepTable;
 
 /// Writes to `out` the mean over the streams of `normed × sigmoid(gates)`.

@@ -27,8 +27,8 @@ use traffic::Traffic;
 use crate::cpu::{Crew, Isa, Pool, Routines};
 use crate::gpu::{self, Fill, Gpus};
 use crate::host::HostMemory;
+use crate::loaded::tiers::{Allowance, Phase, Weights};
 use crate::loaded::{Loaded, verified};
-use crate::tiers::{Allowance, Phase, Weights};
 use crate::{
     Audience, ExpertTraffic, Footprint, Guessing, Limits, LoadError, Row, Saving, Settings, StepError, Stepper, Wanted,
     Watch, table,

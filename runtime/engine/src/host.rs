@@ -62,7 +62,7 @@ impl Region {
 }
 
 impl HostMemory {
-    /// Weights have no place yet; see [`crate::tiers::place`].
+    /// Weights have no place yet; see [`crate::loaded::tiers::place`].
     pub fn new(artifact: &Arc<Artifact>, program: &Program, capacity: Capacity) -> Result<Self, LoadError> {
         let region = |(index, buffer): (usize, &artifact::Buffer)| match (buffer.home, buffer.contents) {
             (Home::Gpu(_), _) | (_, Contents::Section) => Ok(None),

@@ -15,7 +15,6 @@ mod saving;
 mod settings;
 mod step;
 mod table;
-mod tiers;
 mod watch;
 
 pub use error::{LoadError, NoGpu, StepError};

@@ -1,11 +1,13 @@
 //! What the host and the GPUs take from an artifact to run its steps.
 
+pub(crate) mod tiers;
+
 use artifact::{Artifact, Capacity, Program, Slice};
 use kernels_ir::{Kernel, Verified, verify};
 
 use crate::LoadError;
 use crate::host::HostMemory;
-use crate::tiers::{Allowance, Weights};
+use tiers::{Allowance, Weights};
 
 /// What every executor of steps needs.
 pub(crate) struct Loaded {

@@ -9,8 +9,8 @@
 use kernels_ir::layout::{Layout, SPAN, padded};
 use kernels_ir::{Bool, Builder, Float, Int, Pointer};
 
-use super::reduce::{across, sum};
 use crate::ops::Forms;
+use crate::reduce::{across, sum};
 
 pub(super) const RECORD_BYTES: usize = SPAN + 16;
 

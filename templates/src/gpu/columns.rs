@@ -9,10 +9,10 @@ use kernels_ir::{Builder, Float, Int, Kernel, Pointer};
 
 use super::Gpu;
 use super::activation::Output;
-use super::reduce::sum;
 use super::weights::decode;
 use crate::columns::{HotProduct, Spread, Tile, count_ones, group_columns};
 use crate::ops::Forms;
+use crate::reduce::sum;
 use crate::step::StepTable;
 
 /// Threads that cover a band.

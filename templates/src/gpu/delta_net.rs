@@ -10,9 +10,9 @@ use kernels_ir::table::MAX_GUESSES;
 use kernels_ir::{Bool, Builder, Extent, Float, Int, Kernel, Pointer, Variable};
 
 use super::activation::Output;
-use super::reduce::{across, subgroup_sum, sum};
 use super::{Gpu, sigmoid, silu};
 use crate::ops;
+use crate::reduce::{across, subgroup_sum, sum};
 use crate::step::StepTable;
 
 const MOST_THREADS: usize = 512;

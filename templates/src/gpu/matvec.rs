@@ -12,9 +12,9 @@ use super::Gpu;
 use super::activation::{self, Output, RECORD_BYTES, row_bytes};
 use super::epilogue::{Combine, Epilogue};
 use super::parts::{FEW_ROWS, Part, Parts};
-use super::reduce::{across, sum};
 use super::weights::{self, CHUNK_SPANS, Span, Sums, multiply_floats};
 use crate::ops;
+use crate::reduce::{across, sum};
 use crate::step::StepTable;
 
 /// The largest team that still lets all `tiles` be resident at once. A second, partly filled wave would idle the card.

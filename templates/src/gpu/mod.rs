@@ -12,7 +12,6 @@ mod matvec;
 mod mma;
 mod parts;
 mod products;
-pub(crate) mod reduce;
 mod rowwise;
 mod scaling;
 mod taps;
@@ -26,8 +25,8 @@ use crate::embed::picked_token;
 use crate::index::Index;
 use crate::rowwise::{Join, Rowwise};
 use crate::step::StepTable;
-use crate::streams;
 use crate::{Backend, ops};
+use crate::{reduce, streams};
 use activation::Output;
 
 /// What templates may ask of a GPU.

@@ -7,8 +7,8 @@ use kernels_ir::{Float, Int, Kernel};
 
 use super::activation::Output;
 use super::epilogue::gate;
-use super::reduce::{sum, workgroup_sum};
 use super::{Gpu, logistic_divisor, sigmoid, silu};
+use crate::reduce::{sum, workgroup_sum};
 use crate::rowwise::{Join, Operand, Out, Rowwise, Step};
 use crate::step::StepTable;
 use crate::streams::Blend;

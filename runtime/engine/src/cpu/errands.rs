@@ -5,10 +5,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::Move;
-
 /// A worker looks for a routine after each part, which takes it a few microseconds.
 const PART_BYTES: usize = 32 << 10;
+
+/// Where to, where from, and how many bytes.
+pub(crate) type Move = (*mut u8, *const u8, usize);
 
 #[derive(Default)]
 pub(super) struct Errands {

@@ -13,10 +13,10 @@ mod routines;
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 compile_error!("PowerInfer runs on x86-64 and on 64-bit Arm");
 
-pub(crate) use errands::Errand;
+pub(crate) use errands::{Errand, Move};
 pub use isa::Isa;
+pub(crate) use pool::Idlers;
 pub use pool::{Crew, Pool};
-pub(crate) use pool::{Idlers, Move};
 pub use routines::Routines;
 
 #[derive(Debug, thiserror::Error)]

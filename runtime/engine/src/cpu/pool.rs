@@ -15,7 +15,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::CpuError;
-use super::errands::{Errand, Errands};
+use super::errands::{Errand, Errands, Move};
 use super::routines::{Routine, Routines};
 
 /// Covers the gap between two routines, at about 20 ns a spin.
@@ -28,9 +28,6 @@ const STACK_BYTES: usize = 8 << 20;
 
 /// What a thread copies at a time.
 const COPY_BYTES: usize = 128 << 10;
-
-/// Where to, where from, and how many bytes.
-pub(crate) type Move = (*mut u8, *const u8, usize);
 
 pub struct Pool {
     /// The threads besides the caller's.

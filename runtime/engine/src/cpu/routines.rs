@@ -57,7 +57,7 @@ impl Routine {
         unsafe extern "C" fn copy(args: *const *mut u8, _: *mut u8, item: u32, _: u32, _: u32) {
             // SAFETY: whoever runs a routine vouches for its arguments.
             unsafe {
-                let (to, from, len_bytes) = *(*args).cast::<super::pool::Move>().add(item as usize);
+                let (to, from, len_bytes) = *(*args).cast::<super::errands::Move>().add(item as usize);
                 to.copy_from_nonoverlapping(from, len_bytes);
             }
         }

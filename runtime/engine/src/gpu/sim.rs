@@ -11,8 +11,8 @@ use super::{Fill, Gpus, Place, Tap};
 use crate::LoadError;
 use crate::cpu::Crew;
 use crate::host::section_of;
+use crate::loaded::tiers::{Pin, Pinner, place};
 use crate::loaded::{Loaded, verified};
-use crate::tiers::{Pin, Pinner, place};
 
 pub(super) struct Simulator {
     kernels: Vec<Vec<Verified>>,

@@ -8,8 +8,8 @@ use kernels_ir::{Builder, Float, Int, Kernel, Pointer, Variable};
 
 use super::{Gpu, HIDDEN, Plan, STRETCH};
 use crate::cache::KEY_GROUP;
-use crate::gpu::reduce::{across, sum};
 use crate::ops::CacheType;
+use crate::reduce::{across, sum};
 use crate::step::{StepRow, StepTable};
 
 const THREADS: usize = STRETCH;

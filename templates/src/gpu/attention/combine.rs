@@ -5,8 +5,8 @@ use kernels_ir::{Builder, Float, Int, Kernel};
 
 use super::{Gpu, HIDDEN, Plan};
 use crate::gpu::activation::Output;
-use crate::gpu::reduce::sum;
 use crate::gpu::sigmoid;
+use crate::reduce::sum;
 use crate::step::StepTable;
 
 pub(super) fn combine(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {

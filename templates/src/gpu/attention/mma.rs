@@ -12,7 +12,7 @@ use super::place::HALF_MAX;
 use super::staged::{Side, Staged, Words, halves_of};
 use super::{Gpu, HIDDEN, Plan};
 use crate::gpu::mma::lane;
-use crate::gpu::reduce::{across, sum};
+use crate::reduce::{across, sum};
 use crate::step::StepTable;
 
 const SUBGROUPS: usize = 4;

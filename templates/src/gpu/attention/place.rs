@@ -5,8 +5,8 @@ use kernels_ir::{Builder, Float, Int, Kernel};
 
 use super::{Gpu, Plan};
 use crate::cache::{KEY_GROUP, code_of, scale_for};
-use crate::gpu::reduce::{subgroup_max, subgroup_sum, sum};
 use crate::ops::{CacheType, Given};
+use crate::reduce::{subgroup_max, subgroup_sum, sum};
 use crate::step::StepTable;
 
 /// The largest finite `f16`. The cache stays finite, because attention multiplies stale entries by zero.

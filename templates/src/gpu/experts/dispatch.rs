@@ -3,9 +3,10 @@
 use kernels_ir::choices::{FETCHED, HIT};
 use kernels_ir::{Bool, Builder, Int, Kernel, Pointer};
 
-use super::rank::{Keys, Running};
+use super::rank::Keys;
 use super::{Gpu, NONE, Share, pair_list};
 use crate::ops::{NO_EXPERT, Rows};
+use crate::reduce::Running;
 use crate::step::StepTable;
 
 /// What an expert's heat is multiplied by at each step: a half-life of 34. Plain recency would let every stray expert

@@ -3,9 +3,10 @@
 use kernels_ir::{Bool, Builder, Int, Kernel, Pointer};
 
 use super::dispatch::EXPERT_MASK;
-use super::rank::{Keys, Running};
+use super::rank::Keys;
 use super::{CacheState, Gpu, NONE, Share, pair_list};
 use crate::ops::Rows;
+use crate::reduce::Running;
 use crate::step::StepTable;
 
 const THREADS: usize = 256;

@@ -6,8 +6,8 @@ use kernels_ir::layout::padded;
 use super::dispatch::{Exchange, is_in_reach, sort_key};
 use super::{CacheState, Gpu, NONE, Share, pair_list};
 use crate::gpu::activation;
-use crate::gpu::reduce::{sum, workgroup_sum};
 use crate::ops::Rows;
+use crate::reduce::{sum, workgroup_sum};
 use crate::step::StepTable;
 
 /// A two-layer MLP, from the activation `in` to padded rows of `scores`.

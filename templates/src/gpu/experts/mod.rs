@@ -18,7 +18,6 @@ pub use group::{CpuCosts, Group, Refill};
 use kernels_ir::layout::padded;
 use kernels_ir::{Builder, Int, Kernel, Pointer};
 pub use lookahead::{Predict, SwapIn};
-pub(crate) use rank::Running;
 
 use super::activation::{self, Output, row_bytes};
 use super::{Gpu, hadamard, sigmoid};

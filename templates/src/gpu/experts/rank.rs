@@ -1,46 +1,14 @@
-//! Counts and ranks among the threads of one workgroup.
+//! Ranks among the threads of one workgroup.
 //!
 //! These kernels run alone and are all latency, so each thread compares its key with as few others as it can.
 
 use kernels_ir::{Bool, Builder, Float, Int, Pointer};
 
 use super::NONE;
-use crate::gpu::reduce::sum;
+use crate::reduce::{Running, sum};
 
 /// Keys that are compared in one turn of a loop. Every workgroup is a multiple of it.
 const TURN: usize = 8;
-
-/// The sum of a small number over the threads before this one, and over all.
-#[derive(Clone, Copy)]
-pub(crate) struct Running<'k> {
-    pub before: Int<'k>,
-    pub total: Int<'k>,
-}
-
-impl<'k> Running<'k> {
-    /// The total must be below 2^24, since subgroups exchange only floats.
-    pub fn sum(k: &'k Builder, value: Int<'k>) -> Self {
-        let (size, threads) = (k.shape().subgroup as usize, k.shape().threads as usize);
-        let (before, own) = (0..size.ilog2()).fold((k.float(0.0), value.to_float()), |(before, total), bit| {
-            let other = total.shuffle_xor(1 << bit);
-            (before + (k.thread() & (1 << bit)).equals(0).select(0.0, other), total + other)
-        });
-        let (totals, subgroup) = (k.shared(4 * threads / size), k.thread() / size);
-        k.when((k.thread() % size).equals(0), || totals.at(subgroup).set_float(own));
-        k.barrier();
-        let totals: Vec<_> = (0..threads / size).map(|index| totals.at(index).float()).collect();
-        let earlier = totals.iter().enumerate().map(|(index, &total)| k.int(index).below(subgroup).select(total, 0.0));
-        Self { before: (before + sum(earlier)).round(), total: sum(totals).round() }
-    }
-
-    /// Counts the threads that pass each of two tests, for the price of one.
-    pub fn counts(k: &'k Builder, [first, second]: [Bool<'k>; 2]) -> [Self; 2] {
-        /// A workgroup has fewer threads.
-        const RADIX: usize = 2048;
-        let Self { before, total } = Self::sum(k, first.select_int(1, 0) + second.select_int(RADIX, 0));
-        [Self { before: before % RADIX, total: total % RADIX }, Self { before: before / RADIX, total: total / RADIX }]
-    }
-}
 
 /// The distinct keys of some of the threads, side by side in shared memory.
 #[derive(Clone, Copy)]

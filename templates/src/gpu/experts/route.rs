@@ -4,8 +4,8 @@ use kernels_ir::{Builder, Float, Int, Kernel};
 
 use super::rank::tally;
 use super::{Gpu, pair_list};
-use crate::gpu::reduce::{across, sum, workgroup_sum};
 use crate::ops::{Route, Scoring};
+use crate::reduce::{across, sum, workgroup_sum};
 use crate::step::StepTable;
 
 /// Stands in for a score that is infinite or NaN, so that the ranks stay distinct.

@@ -11,9 +11,9 @@ use crate::gpu::Gpu;
 use crate::gpu::activation::{self, Output, RECORD_BYTES, row_bytes};
 use crate::gpu::epilogue::{Combine, Epilogue};
 use crate::gpu::parts::{Part, Parts};
-use crate::gpu::reduce::sum;
 use crate::gpu::weights::Weights;
 use crate::ops::{self, Rows};
+use crate::reduce::sum;
 use crate::step::StepTable;
 
 /// Tiles in 32 outputs.

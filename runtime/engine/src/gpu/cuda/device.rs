@@ -14,7 +14,7 @@ use crate::LoadError;
 use crate::cpu::Crew;
 use crate::gpu::{Card, Fill, gathered, upload_section};
 use crate::loaded::Loaded;
-use crate::tiers::{Phase, Source};
+use crate::loaded::tiers::{Phase, Source};
 
 pub(super) const PLUMBING: &str = include_str!("plumbing.ptx");
 const PLUMBING_THREADS: u32 = 256;

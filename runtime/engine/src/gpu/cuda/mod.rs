@@ -30,7 +30,7 @@ pub(crate) use trial::try_pinning;
 use super::{Card, Fill, Gpus, Tap};
 use crate::cpu::Crew;
 use crate::loaded::Loaded;
-use crate::tiers::{self, Pinner, place};
+use crate::loaded::tiers::{self, Pinner, place};
 use crate::{HandOff, LoadError};
 
 /// The fields are dropped in order: graphs before the memory and kernels that they use.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::driver::{Context, Event, Result, Stream};
 use crate::cpu::{Crew, Move};
-use crate::tiers::Source;
+use crate::loaded::tiers::Source;
 
 const SEGMENTS: usize = 16;
 

@@ -46,7 +46,7 @@ impl Vulkan {
         pinning: Option<Pinning>,
     ) -> std::result::Result<Self, LoadError> {
         let contexts = cards.iter().map(Context::new).collect::<Result<Vec<_>>>().map_err(LoadError::Device)?;
-        crate::tiers::place(artifact, loaded, None)?;
+        crate::loaded::tiers::place(artifact, loaded, None)?;
         let pinned = pinning::pin(artifact, loaded, &contexts, pinning)?;
         let load = |(gpu, (context, pinned))| Device::load(artifact, loaded, gpu, context, pinned);
         let devices = contexts.into_iter().zip(pinned).enumerate().map(load);

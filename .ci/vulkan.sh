@@ -25,7 +25,8 @@ grep -q -e '--target lavapipe' "$work/auto.log" || fail "lavapipe was not found;
 grep -q 'Insert instance layer.*VK_LAYER_KHRONOS_validation' "$work/auto.log" || fail "the layers were not loaded"
 slow=(families::on_lavapipe windows::on_lavapipe every_type_on_lavapipe folded_weights_on_lavapipe
     trained_models_on_lavapipe other_dot_products_and_the_eight_bit_cache_on_lavapipe scattered_neurons_on_lavapipe
-    buffers_larger_than_a_binding_on_lavapipe long_chunks::on_lavapipe drafting::on_lavapipe)
+    buffers_larger_than_a_binding_on_lavapipe long_chunks::on_lavapipe drafting::on_lavapipe streams::on_lavapipe
+    weights_come_from_disk_on_lavapipe)
 filters=(on_lavapipe --skip=quants --skip=made_ "${slow[@]/#/--skip=}") expected=every_schedule_on_lavapipe
 [[ -z ${4:-} ]] || filters=("${slow[@]}") expected=${slow[0]}
 cargo test --test accuracy -- --ignored "${filters[@]}" 2>&1 | tee "$work/tests.log"

@@ -140,7 +140,7 @@ impl Plan {
         };
         let reading = self.reading_seconds(placement, needed) - head_start;
         // An expert has too few rows to hide the reading of its weights.
-        let exposed = if matches!(units.kind, Kind::Experts { .. }) { units.weights(units.total) } else { 0.0 };
+        let exposed = if placement.has_experts() { units.weights(units.total) } else { 0.0 };
         let on_cpu =
             on_cpu + needed * exposed / self.host.bytes_per_second() + self.checking_seconds(placement, needed);
         placement.gpus.iter().map(on_gpu).reduce(f64::max).unwrap_or(on_cpu).max(reading)

@@ -40,6 +40,8 @@ pub(crate) struct Tiers {
     pub absent_dense: f64,
     /// The share of what the links read in RAM that is not pinned.
     pub unpinned: f64,
+    /// The share of each layer's experts that a prompt reads twice, where some are on disk.
+    pub lead_share: f64,
     /// Whether the tables of tokens stay on disk, to leave their room to weights that are read more often.
     pub leaves_tables: bool,
     /// The rows that a token looks up on disk.
@@ -67,7 +69,7 @@ impl Placement {
         fixed + self.units.weights(self.count(|site| is_cached || !matches!(site, Site::Gpu(_))))
     }
 
-    fn has_experts(&self) -> bool {
+    pub(super) fn has_experts(&self) -> bool {
         matches!(self.units.kind, Kind::Experts { .. })
     }
 }
@@ -96,7 +98,8 @@ impl Plan {
         let [experts, dense] = self.host_weights();
         let leaves_tables = experts + dense + table_bytes > room;
         let (rows_on_disk, is_cramped) = (gram_rows + usize::from(leaves_tables), others - TYPICAL_OTHER_BYTES > room);
-        let tiers = Tiers { ram_bytes, leaves_tables, rows_on_disk, is_cramped, ..Tiers::default() };
+        let lead_share = LEAD_SHARE / self.stages.iter().filter(|stage| stage.has_experts()).count().max(1) as f64;
+        let tiers = Tiers { ram_bytes, lead_share, leaves_tables, rows_on_disk, is_cramped, ..Tiers::default() };
         Self { tiers, ..self }.with_absent([(experts + dense - room).clamp(0.0, experts), (dense - room).max(0.0)])
     }
 
@@ -187,8 +190,7 @@ impl Plan {
 
     /// How long the disk takes for this share of a stage's weights in prefill.
     pub(super) fn reading_seconds(&self, stage: &Placement, share: f64) -> f64 {
-        let layers = self.stages.iter().filter(|stage| stage.has_experts()).count();
-        let lead = if stage.has_experts() { LEAD_SHARE * stage.host_weights() / layers as f64 } else { 0.0 };
+        let lead = if stage.has_experts() { self.tiers.lead_share * stage.host_weights() } else { 0.0 };
         let absent = self.only_on_disk(stage);
         share * (absent + lead.min(absent)) / self.host.disk_rate()
     }

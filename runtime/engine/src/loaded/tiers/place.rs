@@ -141,11 +141,12 @@ fn ram_and_room(
         tracing::warn!("only {} of RAM is free, so a conversation that fills the context will be slow", ByteSize(ram));
         return Ok((ram, all_bytes));
     }
-    let least = program.ram_for_weights(capacity, program.least_room());
+    let least_room = program.least_room();
+    let least = program.ram_for_weights(capacity, least_room);
     let needed = least.max((least - reuse_bytes(least)).saturating_add(kept));
     match stated.filter(|&stated| stated < needed) {
         Some(stated) => Err(LoadError::TooLittleRam { stated: ByteSize(stated), needed: ByteSize::at_least(needed) }),
-        None => Ok((ram, room.max(program.least_room()))),
+        None => Ok((ram, room.max(least_room))),
     }
 }
 

@@ -29,6 +29,24 @@ pub fn assert_near_replay(
     bound: Divergence,
     what: &str,
 ) {
+    let flipped = flipped_in_replay(engine, model, tokens, steps, bound, what);
+    assert!(flipped < most_flipped(tokens), "{what}: the choices differ on {flipped} of the tokens");
+}
+
+/// A short run has too few tokens to measure the rate closely.
+pub fn most_flipped(tokens: &[u32]) -> f64 {
+    if tokens.len() >= 500 { 0.12 } else { 0.3 }
+}
+
+/// Holds the logits within `bound`, and gives the share of tokens for which the reference would choose other experts.
+pub fn flipped_in_replay(
+    engine: &mut Engine,
+    model: &Model,
+    tokens: &[u32],
+    steps: &[usize],
+    bound: Divergence,
+    what: &str,
+) -> f64 {
     let layers = model.graph.routes().map(|(layer, route)| (layer, route.used));
     let (layers, mut choices): (Vec<_>, _) = (layers.collect(), Choices::new());
     let found = crate::rig::logits_watching(engine, tokens, steps, |engine, rows| {
@@ -53,9 +71,7 @@ pub fn assert_near_replay(
     let (mean, worst) = (each.iter().sum::<f64>() / each.len() as f64, each[each.len() * 99 / 100]);
     Divergence { mean, worst }
         .assert_within(bound, &format!("{what}, {:.1}% flipped, 99th percentile", 100.0 * flipped));
-    // A short run has too few tokens to measure the rate closely. Each layer has its own near ties.
-    let most = if tokens.len() >= 500 { 0.12 } else { 0.3 } * f64::max(1.0, layers.len() as f64 / 3.0);
-    assert!(flipped < most, "{what}: the choices differ on {flipped} of the tokens");
+    flipped
 }
 
 pub fn hybrid() -> Spec {

@@ -9,7 +9,7 @@ use engine::{Engine, Row, Settings, StepError, Stepper};
 use models::reference;
 use models::synthetic::Spec;
 
-use crate::experts::{EVICTING, assert_matches_replay, hybrid};
+use crate::experts::{EVICTING, flipped_in_replay, hybrid, most_flipped};
 use crate::rig::{BOUND, Divergence, SHORT, Way, generate, logits, on, random_tokens, real_gpu, simulated};
 
 fn mixture() -> Spec {
@@ -84,13 +84,11 @@ fn check_gpus(ways: &[Way], base: &Settings, steps: &[usize]) {
         let third = Some(whole.program().unwrap().host_weight_bytes().min(pinned) / 3);
         for (artifact, pin_limit) in [(&whole, third), (&short, None), (&short, third)] {
             let mut engine = Engine::load(artifact, &Settings { pin_limit, ..base.clone() }).unwrap();
-            assert_matches_replay(
-                &mut engine,
-                &source.model,
-                &tokens,
-                steps,
-                &format!("{} pinning {pin_limit:?}", way.target),
-            );
+            let what = format!("{} pinning {pin_limit:?}", way.target);
+            let flipped = flipped_in_replay(&mut engine, &source.model, &tokens, steps, BOUND, &what);
+            // Each layer has its own near ties, and the usual bound is for three.
+            let most = most_flipped(&tokens) * mixture().layers as f64 / 3.0;
+            assert!(flipped < most, "{what}: the choices differ on {flipped} of the tokens");
             let traffic = engine.expert_traffic().unwrap().unwrap();
             assert!(traffic.cpu_bytes > 0 && (traffic.link_bytes > 0 || way.target == "lavapipe"), "{traffic:?}");
         }

@@ -107,7 +107,10 @@ fn the_hosts_memory_limits_the_default_context() {
         let (_, plan, log) = sandbox.run("powerinfer-compile model.gguf --target host.toml --dry-run --json");
         (serde_json::from_str::<serde_json::Value>(&plan).unwrap()["context"].clone(), log.contains("cannot spare"))
     };
-    assert_eq!(["1GiB", "1MiB"].map(plan), [(json!(32_768), false), (json!(4_096), true)]);
+    assert_eq!(
+        ["1GiB", "236MiB", "1MiB"].map(plan),
+        [(json!(32_768), false), (json!(8_192), false), (json!(4_096), true)]
+    );
 }
 
 #[test]

@@ -62,6 +62,9 @@ pub(crate) fn summarise(
     let fit = plan.sparsity.as_ref().and_then(|sparsity| sparsity.fit.as_ref());
     let [host_bytes, disk_bytes] = in_ram_and_on_disk(plan, program);
     Summary {
+        task: Default::default(),
+        dimensions: None,
+        images: None,
         model: source.model.name.clone(),
         architecture: graph.architecture.clone(),
         parameters: graph.own_tensors().iter().map(|tensor| (tensor.rows * tensor.cols) as u64).sum(),

@@ -14,6 +14,7 @@ mod nesting;
 pub mod picks;
 mod print;
 pub mod table;
+pub mod task;
 mod verify;
 
 pub use block::{BlockOp, Choice, CodedSpan, ScalesOf};

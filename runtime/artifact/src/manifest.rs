@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use kernels_ir::task::{Optics, Task};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +32,14 @@ pub struct Summary {
     pub model: String,
     pub architecture: String,
     pub parameters: u64,
+    #[serde(default, skip_serializing_if = "Task::is_generating")]
+    pub task: Task,
+    /// The length of its vectors, if it embeds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dimensions: Option<usize>,
+    /// How it takes images, if it has an encoder for them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub images: Option<Optics>,
     /// Such as `Q4_K_M`. Release 0.1.0 left it out.
     #[serde(default)]
     pub quant: String,

@@ -20,8 +20,11 @@ mod watch;
 pub use error::{LoadError, NoGpu, StepError};
 pub use executor::{Engine, Needs};
 pub use gpu::{Card, cards, try_hand_off, vulkan_cards};
+pub use kernels_ir::task::{Pooling, Task};
 pub use measure::{CardSpeeds, Speeds, measure, measure_disk};
 pub use saving::Saving;
 pub use settings::{Devices, HandOff, Pinning, Settings};
-pub use step::{Audience, Drafter, ExpertTraffic, Footprint, Guessing, Limits, Reader, Row, Stepper, Wanted};
+pub use step::{
+    Audience, Drafter, ExpertTraffic, Footprint, Guessing, Limits, Passage, Reader, Row, Seen, Shown, Stepper, Wanted,
+};
 pub use watch::Watch;

@@ -1,5 +1,8 @@
 //! The one operation that a loaded model offers: a step over a list of rows.
 
+use std::sync::Arc;
+
+use images::{Optics, Picture};
 use text::{Guess, Guide};
 
 use crate::{Saving, StepError, Watch};
@@ -41,6 +44,40 @@ impl Limits {
     /// How many of the rows that are left of a prompt its next step should take.
     pub fn chunk_rows(&self, left: usize) -> usize {
         artifact::chunk_rows(left, [self.prefill_rows, self.long_above, self.long_rows])
+    }
+}
+
+/// A text for a model that embeds or ranks, with all its special tokens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Passage {
+    pub tokens: Vec<u32>,
+    /// Where its second segment starts, if it is a pair.
+    pub second: Option<usize>,
+}
+
+/// What an encoder has made of an image.
+#[derive(Debug, PartialEq)]
+pub struct Seen {
+    /// Its columns and its rows of tokens.
+    pub grid: [usize; 2],
+    /// An equal run for each token.
+    pub floats: Vec<f32>,
+}
+
+/// An image in a sequence.
+#[derive(Clone, Debug)]
+pub struct Shown {
+    /// The position of its first token.
+    pub start: usize,
+    /// Its columns and its rows of tokens.
+    pub grid: [usize; 2],
+    /// Only a step that has some of its tokens needs this.
+    pub seen: Option<Arc<Seen>>,
+}
+
+impl Shown {
+    pub fn positions(&self) -> std::ops::Range<usize> {
+        self.start..self.start + self.grid[0] * self.grid[1]
     }
 }
 
@@ -131,6 +168,29 @@ pub trait Stepper: Send {
     fn step_apart(&mut self, rows: &[Row], pages: &[&[u32]], audience: Audience<'_, '_>) -> Result<(), StepError> {
         self.step(rows, pages, &mut |row, logits| audience.readers[reader_of(rows, row)](row, logits, &[]))
     }
+
+    /// For a model that embeds or ranks: each text's vector, or its one score. Each has up to `context` tokens, and all
+    /// have up to `long_rows`. The time grows with their number, and `prefill_rows` of them keep the devices busy.
+    fn embed(&mut self, _passages: &[&Passage]) -> Result<Vec<Vec<f32>>, StepError> {
+        Err(StepError::Refused("this model gives no embeddings".into()))
+    }
+
+    /// How it takes images, if it does.
+    fn optics(&self) -> Option<&Optics> {
+        None
+    }
+
+    /// Runs the encoder. It comes between steps, and changes no page or slot.
+    fn see(&mut self, _picture: &Picture) -> Result<Seen, StepError> {
+        Err(StepError::Refused("this model reads no images".into()))
+    }
+
+    /// Gives each sequence of the steps and drafts that follow, by its number, all its images in order. Their rows may
+    /// have any valid token.
+    ///
+    /// A step that has tokens of an image takes one sequence. If they are mutual, neither it nor any multiple of
+    /// `prefill_rows` within it may end inside the image.
+    fn show(&mut self, _scenes: Vec<Vec<Shown>>) {}
 
     /// Whether a row's logits are the same to the bit, whatever other rows share its step of decoding.
     fn rounds_alike(&self) -> bool {

@@ -1,7 +1,8 @@
 //! A model that a server is given.
 
-use engine::Stepper;
 use engine::generate::DiskCache;
+use engine::{Stepper, Task};
+use images::Optics;
 use text::Vocabulary;
 
 pub struct Model {
@@ -19,6 +20,11 @@ pub struct About {
     pub name: String,
     pub architecture: String,
     pub parameters: u64,
+    pub task: Task,
+    /// The length of its vectors, if it embeds.
+    pub dimensions: Option<usize>,
+    /// How it takes images, if it does.
+    pub images: Option<Optics>,
     pub quant: String,
     /// In hexadecimal.
     pub digest: String,

@@ -1,5 +1,6 @@
 //! Chooses the rows of each step from the running sequences.
 
+mod embedding;
 mod guessing;
 mod keeping;
 mod step;

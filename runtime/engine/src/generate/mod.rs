@@ -4,6 +4,7 @@ mod batch;
 mod budget;
 mod checkpoints;
 mod disk;
+pub mod embedding;
 mod outlet;
 mod pages;
 mod payoff;

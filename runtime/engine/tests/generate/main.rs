@@ -1,5 +1,6 @@
 //! Checks the scheduler against the model in [`model`].
 
+mod embedding;
 mod keeping;
 mod model;
 

@@ -3,6 +3,7 @@
 pub mod chat;
 pub mod completions;
 mod content;
+pub mod embeddings;
 mod infill;
 pub mod llama;
 pub mod messages;

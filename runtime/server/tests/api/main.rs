@@ -2,6 +2,7 @@
 
 mod agents;
 mod deferred;
+mod embeddings;
 mod families;
 mod formats;
 mod harness;

@@ -1,0 +1,1 @@
+//! Packs texts into the steps of a model that embeds or ranks.

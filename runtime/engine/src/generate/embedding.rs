@@ -1,0 +1,1 @@
+//! Queues the texts that a model embeds or ranks.

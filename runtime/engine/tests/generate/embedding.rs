@@ -1,0 +1,1 @@
+//! Embedding through a generator.

@@ -10,7 +10,8 @@ use super::{generation, read_bytes, read_json, sentencepiece};
 use crate::{Metadata, ModelError};
 
 /// The name of each special token in `transformers` and in GGUF.
-const SPECIAL_TOKENS: &[(&str, &str)] = &[("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
+const SPECIAL_TOKENS: &[(&str, &str)] =
+    &[("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding"), ("cls", "cls"), ("sep", "seperator")];
 
 /// `size` is the number of tokens that have an embedding.
 pub fn describe(folder: &Path, config: &Json, size: usize, metadata: &mut Metadata) -> Result<(), ModelError> {
@@ -32,6 +33,9 @@ pub fn describe(folder: &Path, config: &Json, size: usize, metadata: &mut Metada
         }
     };
     add_tokens(&mut vocabulary, &optional("added_tokens.json")?, &tokenizer, &options)?;
+    if optional("sentence_bert_config.json")?["do_lower_case"] == true {
+        vocabulary.lower()?;
+    }
     if vocabulary.is_sentencepiece() {
         vocabulary.space_prefix = options["add_prefix_space"].as_bool().or(vocabulary.space_prefix);
         metadata.insert("tokenizer.ggml.rstrip_token_ids", stripping_ids(&tokenizer, &options, size));
@@ -54,6 +58,11 @@ pub fn describe(folder: &Path, config: &Json, size: usize, metadata: &mut Metada
     let [adds_bos, adds_eos] = added_ends(&tokenizer, &options, vocabulary.is_sentencepiece());
     metadata.insert("tokenizer.ggml.add_bos_token", adds_bos);
     metadata.insert("tokenizer.ggml.add_eos_token", adds_eos);
+    // Qwen3-Embedding's is not its EOS.
+    let last = single_template(&tokenizer).and_then(|template| template.last()?["SpecialToken"]["id"].as_str());
+    if let Some(id) = last.and_then(|text| vocabulary.id_of(text)) {
+        metadata.insert("tokenizer.ggml.closing_token_id", id);
+    }
     vocabulary.store(metadata);
 
     chat_templates(folder, &options, metadata)?;
@@ -92,10 +101,14 @@ fn stripping_ids(tokenizer: &Json, options: &Json, size: usize) -> Vec<i64> {
     strips.range(0..size as i64).filter(|(_, strips)| **strips).map(|(&id, _)| id).collect()
 }
 
+/// How one text is put among special tokens.
+fn single_template(tokenizer: &Json) -> Option<&Vec<Json>> {
+    steps(&tokenizer["post_processor"], "processors").iter().find_map(|step| step["single"].as_array())
+}
+
 /// Whether encoding puts a special token before the text, and after it.
 fn added_ends(tokenizer: &Json, options: &Json, is_sentencepiece: bool) -> [bool; 2] {
-    let processors = steps(&tokenizer["post_processor"], "processors");
-    match processors.iter().find_map(|step| step["single"].as_array()) {
+    match single_template(tokenizer) {
         Some(template) => {
             [template.first(), template.last()].map(|end| end.is_some_and(|e| e["SpecialToken"].is_object()))
         }
@@ -160,6 +173,32 @@ mod tests {
         let metadata = described(gemma("<end_of_turn>"), json!({}));
         assert_eq!(metadata.string("tokenizer.ggml.model"), Some("llama"));
         assert_eq!(metadata.integers("tokenizer.ggml.rstrip_token_ids").unwrap(), [3]);
+    }
+
+    #[test]
+    fn word_piece_is_spelled_as_in_gguf() {
+        let tokenizer = json!({
+            "added_tokens": [{"id": 1, "content": "[SEP]", "special": true}],
+            "normalizer": {"type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": true},
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "model": {
+                "vocab": {"[UNK]": 0, "[SEP]": 1, "a": 2, "##a": 3},
+                "unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100,
+            },
+        });
+        let metadata = described(tokenizer, json!({}));
+        assert_eq!(metadata.string("tokenizer.ggml.model"), Some("bert"));
+        assert_eq!(metadata.strings("tokenizer.ggml.tokens").unwrap(), ["[UNK]", "[SEP]", "▁a", "a"]);
+        assert_eq!(metadata.boolean("tokenizer.ggml.normalizer.strip_accents"), Some(true));
+    }
+
+    #[test]
+    fn the_token_after_a_text_need_not_be_the_eos() {
+        let mut tokenizer = gemma("<end>");
+        tokenizer["post_processor"] = json!({"single": [{"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<end>"}}]});
+        let metadata = described(tokenizer, json!({"eos_token_id": 1}));
+        assert_eq!(metadata.boolean("tokenizer.ggml.add_eos_token"), Some(true));
+        assert_eq!(metadata.integer("tokenizer.ggml.closing_token_id"), Some(3));
     }
 
     #[test]

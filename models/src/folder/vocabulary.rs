@@ -81,6 +81,10 @@ pub enum Algorithm {
     LetterBpe {
         merges: Vec<String>,
     },
+    WordPiece {
+        lowercase: bool,
+        strip_accents: bool,
+    },
 }
 
 pub struct Vocabulary {
@@ -100,6 +104,13 @@ impl Vocabulary {
 
     pub fn from_json(tokenizer: &Json, size: usize) -> Result<Self, ModelError> {
         let model = &tokenizer["model"];
+        // Older files do not name the model's type.
+        if model["type"] == "WordPiece" || model["max_input_chars_per_word"].is_number() {
+            return Self::word_piece(tokenizer, size);
+        }
+        if model["vocab"].is_array() {
+            return Err(ModelError::UnknownTokenizer("tokenizer.json holds a Unigram model".into()));
+        }
         let has_affix = |key: &str| model[key].as_str().is_some_and(|affix| !affix.is_empty());
         let is_plain = !has_affix("continuing_subword_prefix") && !has_affix("end_of_word_suffix");
         let (Some(ids), Some(merges), true) = (model["vocab"].as_object(), model["merges"].as_array(), is_plain) else {
@@ -133,6 +144,45 @@ impl Vocabulary {
             vocabulary.set(id.as_u64().ok_or_else(|| malformed("an id"))?, text, kind, score)?;
         }
         Ok(vocabulary)
+    }
+
+    fn word_piece(tokenizer: &Json, size: usize) -> Result<Self, ModelError> {
+        let model = &tokenizer["model"];
+        let normalizer = &tokenizer["normalizer"];
+        let is_on = |key: &str| normalizer[key] == true;
+        if normalizer["type"] != "BertNormalizer" || !is_on("clean_text") || !is_on("handle_chinese_chars") {
+            return Err(unknown("normalizer", normalizer));
+        }
+        if tokenizer["pre_tokenizer"]["type"] != "BertPreTokenizer" {
+            return Err(unknown("pre-tokenizer", &tokenizer["pre_tokenizer"]));
+        }
+        for (key, usual) in [("continuing_subword_prefix", Json::from("##")), ("max_input_chars_per_word", 100.into())]
+        {
+            if model[key] != usual {
+                return Err(unknown(key, &model[key]));
+            }
+        }
+        let lowercase = is_on("lowercase");
+        let strip_accents = normalizer["strip_accents"].as_bool().unwrap_or(lowercase);
+        let mut vocabulary = Self::new(Algorithm::WordPiece { lowercase, strip_accents }, size);
+        for (text, id) in model["vocab"].as_object().ok_or_else(|| malformed("the vocabulary"))? {
+            let (spelling, kind) = match text.strip_prefix("##") {
+                _ if model["unk_token"] == text.as_str() => (text.clone(), Kind::Control),
+                Some(rest) => (rest.into(), Kind::Normal),
+                None => (format!("▁{text}"), Kind::Normal),
+            };
+            vocabulary.set(id.as_u64().ok_or_else(|| malformed("an id"))?, &spelling, kind, UNRANKED)?;
+        }
+        Ok(vocabulary)
+    }
+
+    /// Puts text in lower case first.
+    pub fn lower(&mut self) -> Result<(), ModelError> {
+        let Algorithm::WordPiece { lowercase, .. } = &mut self.algorithm else {
+            return Err(ModelError::UnknownTokenizer("sentence_bert_config.json sets `do_lower_case`".into()));
+        };
+        *lowercase = true;
+        Ok(())
     }
 
     pub fn set(&mut self, id: u64, text: &str, kind: Kind, score: f32) -> Result<(), ModelError> {
@@ -174,6 +224,7 @@ impl Vocabulary {
             Algorithm::SentencePiece => ("llama", "default"),
             Algorithm::ByteBpe { pre_tokenizer, .. } => ("gpt2", pre_tokenizer),
             Algorithm::LetterBpe { .. } => ("gemma4", "default"),
+            Algorithm::WordPiece { .. } => ("bert", "default"),
         };
         metadata.insert("tokenizer.ggml.model", model);
         metadata.insert("tokenizer.ggml.pre", pre_tokenizer);
@@ -184,6 +235,10 @@ impl Vocabulary {
                 metadata.insert("tokenizer.ggml.merges", merges)
             }
             Algorithm::SentencePiece => metadata.insert("tokenizer.ggml.scores", self.scores),
+            Algorithm::WordPiece { lowercase, strip_accents } => {
+                metadata.insert("tokenizer.ggml.normalizer.lowercase", lowercase);
+                metadata.insert("tokenizer.ggml.normalizer.strip_accents", strip_accents)
+            }
         };
         if let Some(flag) = self.space_prefix {
             metadata.insert("tokenizer.ggml.add_space_prefix", flag);

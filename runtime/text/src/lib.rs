@@ -19,5 +19,5 @@ pub use sample::{
 pub use saved::{SavedTextError, read_saved_text, read_text};
 pub use schema::{JsonTypes, alternatives};
 pub use stop::StopStrings;
-pub use tokenizer::{Decoder, Encoding, Tokenizer};
+pub use tokenizer::{Decoder, Encoding, Frame, Tokenizer};
 pub use vocabulary::{Metadata, SamplingDefaults, TokenType, TokenizerKind, Vocabulary, VocabularyError};

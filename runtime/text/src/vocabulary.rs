@@ -6,8 +6,8 @@ pub(crate) mod scheme;
 use scheme::Scheme;
 use serde::{Deserialize, Serialize};
 
-/// Artifacts keep these bytes for good. Version 1 lacks some optional fields, and is read as it is.
-const FORMAT_VERSION: u32 = 2;
+/// Artifacts keep these bytes for good. Versions 1 and 2 lack some optional fields, and are read as they are.
+const FORMAT_VERSION: u32 = 3;
 
 // Real vocabularies have up to 262,144 tokens, twice as many merges, and tokens of a few hundred bytes.
 const MAX_TOKENS: usize = 1 << 21;
@@ -16,6 +16,9 @@ const MAX_TOKEN_BYTES: usize = 4096;
 /// For all the tokens that are matched by their spelling, of which each byte becomes a state of an automaton.
 const MAX_SPECIAL_BYTES: usize = 2 << 20;
 const MAX_TEMPLATE_BYTES: usize = 1 << 20;
+
+const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
+const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
 
 /// A model's settings, by GGUF key. A getter gives `None` when the key is absent or holds another type.
 pub trait Metadata {
@@ -32,7 +35,7 @@ pub trait Metadata {
 pub enum VocabularyError {
     #[error("the model has no usable `{0}`; convert it again with its tokenizer files beside it")]
     Missing(&'static str),
-    #[error("the tokenizer model {0:?} is not supported; only \"llama\", \"gpt2\" and \"gemma4\" are")]
+    #[error("the tokenizer model {0:?} is not supported; only \"llama\", \"gpt2\", \"gemma4\" and \"bert\" are")]
     UnknownModel(String),
     #[error("the pre-tokenizer {0:?} is not supported; use a model with one of: {names}", names = Scheme::names())]
     UnknownPreTokenizer(String),
@@ -57,6 +60,14 @@ pub enum TokenizerKind {
     ByteBpe,
     /// BPE on characters, with spaces and bytes spelled as in SentencePiece.
     LetterBpe,
+    /// BERT's. A piece that starts a word is spelled with SentencePiece's space before it.
+    WordPiece,
+}
+
+impl TokenizerKind {
+    pub(crate) fn is_for_encoders(self) -> bool {
+        self == Self::WordPiece
+    }
 }
 
 /// Stored as GGUF's own number.
@@ -110,6 +121,9 @@ pub struct Vocabulary {
     pub pre_tokenizer: String,
     /// Whether text is brought to Unicode's composed form first. Most GGUF files do not say; `pre_tokenizer` then tells.
     pub nfc: Option<bool>,
+    /// Only WordPiece has these two steps.
+    pub lowercase: bool,
+    pub strip_accents: bool,
     pub tokens: Vec<String>,
     /// One for each token under SentencePiece, and none under BPE.
     pub scores: Vec<f32>,
@@ -125,6 +139,8 @@ pub struct Vocabulary {
     /// Any more that end a reply.
     pub other_ends: Vec<u32>,
     pub unk: Option<u32>,
+    /// Follows a text that is embedded or ranked.
+    pub closing: Option<u32>,
     /// Tokens that are never sampled.
     pub suppressed: Vec<u32>,
     /// Special tokens that take up the white space after them.
@@ -152,11 +168,13 @@ impl Vocabulary {
             "llama" => TokenizerKind::SentencePiece,
             "gpt2" => TokenizerKind::ByteBpe,
             "gemma4" => TokenizerKind::LetterBpe,
+            "bert" => TokenizerKind::WordPiece,
             _ => return Err(VocabularyError::UnknownModel(model.chars().take(80).collect())),
         };
         let is_byte_level = kind == TokenizerKind::ByteBpe;
-        let is_bpe = kind != TokenizerKind::SentencePiece;
-        check_no_rewriting(metadata)?;
+        let is_bpe = matches!(kind, TokenizerKind::ByteBpe | TokenizerKind::LetterBpe);
+        let is_word_piece = kind == TokenizerKind::WordPiece;
+        check_no_rewriting(metadata, kind)?;
         let starts_with_space = starts_with_space(metadata, kind)?;
         let named = metadata.string("tokenizer.ggml.pre").filter(|name| !name.is_empty());
         if let Some(name) = named.as_ref().filter(|_| is_byte_level) {
@@ -182,9 +200,21 @@ impl Vocabulary {
         // Writers spell "none" as -1, in 32 bits signed or unsigned.
         let id = |name: &str, usual: u32| match metadata.integer(&format!("tokenizer.ggml.{name}_token_id")) {
             Some(id) => u32::try_from(id).ok().filter(|&id| id != u32::MAX),
-            None => (!is_bpe && (usual as usize) < tokens.len()).then_some(usual),
+            None => (kind == TokenizerKind::SentencePiece && (usual as usize) < tokens.len()).then_some(usual),
         };
-        let bos = id("bos", 1);
+        let stated = |name: &str| id(name, u32::MAX);
+        // Converters have given BERT's marks under several keys, or under none.
+        let mark = |names: &[&str], spelling: &str| {
+            let spelled = || tokens.iter().position(|token| token == spelling).map(|id| id as u32);
+            names.iter().find_map(|name| stated(name)).or_else(spelled)
+        };
+        let [bos, closing, unk] = if is_word_piece {
+            [mark(&["cls", "bos"], "[CLS]"), mark(&["seperator", "eos"], "[SEP]"), mark(&["unknown"], "[UNK]")]
+        } else {
+            let is_closed = metadata.boolean("tokenizer.ggml.add_eos_token") == Some(true);
+            [id("bos", 1), stated("closing").or(id("eos", 2)).filter(|_| is_closed), id("unknown", 0)]
+        };
+        let lowercase = is_word_piece && metadata.boolean(LOWERCASE).unwrap_or_else(|| is_uncased(&tokens));
         let setting = |name: &str| metadata.float(&format!("general.sampling.{name}")).filter(|x| x.is_finite());
         let count = |name: &str, negative: u32| {
             let count = metadata.integer(&format!("general.sampling.{name}"))?;
@@ -196,21 +226,25 @@ impl Vocabulary {
         };
         // Gemma 4's first files say that it takes no BOS, without which its replies are nonsense.
         let adds_bos = metadata.boolean("tokenizer.ggml.add_bos_token").filter(|_| kind != TokenizerKind::LetterBpe);
+        let adds_bos = if is_word_piece { Some(true) } else { adds_bos };
         let vocabulary = Vocabulary {
             kind,
             pre_tokenizer,
             nfc: metadata.boolean("tokenizer.ggml.normalizer.nfc"),
-            scores: if is_bpe { Vec::new() } else { read_scores(metadata, tokens.len()) },
+            lowercase,
+            strip_accents: is_word_piece && metadata.boolean(STRIP_ACCENTS).unwrap_or(lowercase),
+            scores: if is_bpe || is_word_piece { Vec::new() } else { read_scores(metadata, tokens.len()) },
             stripping: ids("rstrip_token_ids").unwrap_or_else(|| phi3_stripping(metadata, kind, &tokens, &token_types)),
             suppressed: ids("suppress_tokens").unwrap_or_default(),
             token_types,
             merges,
             bos,
             eos: id("eos", 2),
-            eot: id("eot", u32::MAX),
-            eom: id("eom", u32::MAX),
+            eot: stated("eot"),
+            eom: stated("eom"),
             other_ends: ids("eos_token_ids").unwrap_or_default(),
-            unk: id("unknown", 0),
+            unk,
+            closing,
             add_bos: adds_bos.unwrap_or(usually_adds_bos && bos.is_some()),
             add_space_prefix: starts_with_space,
             chat_template: metadata.string("tokenizer.chat_template"),
@@ -272,15 +306,19 @@ impl Vocabulary {
             return damaged(format!("the score of token {index} is not a number"));
         }
         let named = [("bos", self.bos), ("eos", self.eos), ("eot", self.eot), ("eom", self.eom), ("unk", self.unk)];
+        let named = named.into_iter().chain([("closing", self.closing)]);
         let lists = [("end", &self.other_ends), ("stripping", &self.stripping)];
         let listed = lists.into_iter().flat_map(|(name, ids)| ids.iter().map(move |&id| (name, Some(id))));
-        for (name, id) in named.into_iter().chain(listed) {
+        for (name, id) in named.chain(listed) {
             if let Some(id) = id.filter(|&id| id as usize >= count) {
                 return damaged(format!("its {name} token is {id}, but it has only {count} tokens"));
             }
         }
         if self.add_bos && self.bos.is_none() {
             return damaged("it asks for a BOS token and names none".into());
+        }
+        if self.kind.is_for_encoders() && (self.closing.is_none() || self.unk.is_none()) {
+            return damaged("it lacks its separator or its unknown token".into());
         }
         Ok(())
     }
@@ -330,15 +368,20 @@ fn is_special(kind: TokenType) -> bool {
     matches!(kind, TokenType::Control | TokenType::Unknown | TokenType::UserDefined)
 }
 
-/// Refuses the steps that would rewrite text before it is cut. Only NFC is implemented.
-fn check_no_rewriting(metadata: &dyn Metadata) -> Result<(), VocabularyError> {
+/// Older files do not say whether BERT's text is put in lower case. If it is, no word starts with a capital.
+fn is_uncased(tokens: &[String]) -> bool {
+    let mut words = tokens.iter().filter_map(|token| token.strip_prefix('▁'));
+    !words.any(|word| word.starts_with(|letter: char| letter.is_ascii_uppercase()))
+}
+
+/// Refuses the steps that would rewrite text before it is cut, where this kind of tokenizer does not take them.
+fn check_no_rewriting(metadata: &dyn Metadata, kind: TokenizerKind) -> Result<(), VocabularyError> {
     const CHARACTER_MAP: &str = "tokenizer.ggml.precompiled_charsmap";
-    const FLAGS: [&str; 3] = [
-        "tokenizer.ggml.normalizer.lowercase",
-        "tokenizer.ggml.normalizer.strip_accents",
-        "tokenizer.ggml.remove_extra_whitespaces",
-    ];
-    let flag = FLAGS.into_iter().find(|key| metadata.boolean(key) == Some(true));
+    let flags: &[_] = match kind {
+        TokenizerKind::WordPiece => &[],
+        _ => &[LOWERCASE, STRIP_ACCENTS, "tokenizer.ggml.remove_extra_whitespaces"],
+    };
+    let flag = flags.iter().copied().find(|key| metadata.boolean(key) == Some(true));
     let map = metadata.integers(CHARACTER_MAP).is_some_and(|map| !map.is_empty()).then_some(CHARACTER_MAP);
     flag.or(map).map_or(Ok(()), |key| Err(VocabularyError::UnknownSetting(key)))
 }
@@ -347,7 +390,9 @@ fn starts_with_space(metadata: &dyn Metadata, kind: TokenizerKind) -> Result<boo
     const SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
     let stated = metadata.boolean("tokenizer.ggml.add_space_prefix");
     match (kind, metadata.string(SCHEME).as_deref()) {
-        (TokenizerKind::ByteBpe | TokenizerKind::LetterBpe, None | Some("never")) => Ok(false),
+        (TokenizerKind::ByteBpe | TokenizerKind::LetterBpe | TokenizerKind::WordPiece, None | Some("never")) => {
+            Ok(false)
+        }
         (TokenizerKind::SentencePiece, Some("never")) => Ok(stated.unwrap_or(false)),
         (TokenizerKind::SentencePiece, None | Some("first" | "always")) => Ok(stated.unwrap_or(true)),
         _ => Err(VocabularyError::UnknownSetting(SCHEME)),
@@ -427,7 +472,7 @@ mod tests {
     #[test]
     fn later_formats_and_garbage_are_told_apart() {
         let error = |bytes: &[u8]| Vocabulary::from_bytes(bytes).unwrap_err();
-        assert!(matches!(error(br#"{"version":3,"vocabulary":{"tokens":7}}"#), VocabularyError::Version(3)));
+        assert!(matches!(error(br#"{"version":4,"vocabulary":{"tokens":7}}"#), VocabularyError::Version(4)));
         assert!(matches!(error(br#"{"version":1,"vocab"#), VocabularyError::Damaged(_)));
     }
 
@@ -467,6 +512,36 @@ mod tests {
         assert_eq!([&vocabulary.suppressed[..], &vocabulary.stripping], [[3], [2]]);
         assert_eq!(Vocabulary::from_bytes(&vocabulary.to_bytes()).unwrap(), vocabulary);
         assert!(read(&[("rstrip_token_ids", json!([4]))]).unwrap_err().to_string().contains("stripping token is 4"));
+    }
+
+    #[test]
+    fn word_piece_finds_its_marks_and_its_case_where_a_file_does_not_state_them() {
+        let bert = |word: &str, more: &[(&str, Value)]| {
+            read(&[&[("model", json!("bert")), ("tokens", json!(["[UNK]", "[CLS]", "[SEP]", word]))], more].concat())
+        };
+        let uncased = bert("▁a", &[]).unwrap();
+        assert_eq!([uncased.unk, uncased.bos, uncased.closing], [0, 1, 2].map(Some));
+        assert_eq!(Vocabulary::from_bytes(&uncased.to_bytes()).unwrap(), uncased);
+        let case = |word, more| bert(word, more).map(|read| [read.lowercase, read.strip_accents]).unwrap();
+        let keeps_accents = [("normalizer.lowercase", json!(true)), ("normalizer.strip_accents", json!(false))];
+        assert_eq!(
+            [case("▁a", &[]), case("▁A", &[]), case("▁A", &keeps_accents)],
+            [[true; 2], [false; 2], [true, false]]
+        );
+        assert!(
+            read(&[("model", json!("bert")), ("cls_token_id", json!(1))])
+                .unwrap_err()
+                .to_string()
+                .contains("separator")
+        );
+    }
+
+    #[test]
+    fn a_text_is_closed_only_where_the_file_says_so() {
+        let closing = |changes: &[(&str, Value)]| read(changes).unwrap().closing;
+        assert_eq!(closing(&[]), None);
+        assert_eq!(closing(&[("add_eos_token", json!(true))]), Some(2));
+        assert_eq!(closing(&[("add_eos_token", json!(true)), ("closing_token_id", json!(0))]), Some(0));
     }
 
     #[test]

@@ -4,12 +4,14 @@ mod bpe;
 mod decode;
 mod letter_bpe;
 mod merge;
+mod passage;
 mod roles;
 mod sentence_piece;
 pub(crate) mod special;
 mod split;
 #[cfg(test)]
 pub(crate) mod tests;
+mod word_piece;
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -17,16 +19,18 @@ use std::collections::HashSet;
 use bpe::Bpe;
 pub use decode::Decoder;
 use letter_bpe::LetterBpe;
+pub use passage::Frame;
 use roles::Roles;
 use sentence_piece::SentencePiece;
 use special::Spellings;
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
+use word_piece::WordPiece;
 
 use crate::vocabulary::{TokenType, TokenizerKind, Vocabulary, VocabularyError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Encoding {
-    /// Begins with a BOS token, if the model wants one.
+    /// Begins with a BOS token, if the model wants one. An encoder's text then ends with its separator too.
     pub bos: bool,
     /// Reads the spellings of control tokens as those tokens. Other added tokens are matched either way.
     pub special: bool,
@@ -41,6 +45,7 @@ enum Model {
     SentencePiece(Box<SentencePiece>),
     Bpe(Box<Bpe>),
     LetterBpe(Box<LetterBpe>),
+    WordPiece(Box<WordPiece>),
 }
 
 pub struct Tokenizer {
@@ -69,6 +74,7 @@ impl Tokenizer {
             TokenizerKind::SentencePiece => Model::SentencePiece(SentencePiece::new(&vocabulary, &types).into()),
             TokenizerKind::ByteBpe => Model::Bpe(Bpe::new(&vocabulary)?.into()),
             TokenizerKind::LetterBpe => Model::LetterBpe(LetterBpe::new(&vocabulary)?.into()),
+            TokenizerKind::WordPiece => Model::WordPiece(WordPiece::new(&vocabulary)?.into()),
         };
         let piece = |(spelling, kind): (&String, &TokenType)| match (kind, vocabulary.kind) {
             (TokenType::Normal, TokenizerKind::ByteBpe) => bpe::piece(spelling),
@@ -115,6 +121,7 @@ impl Tokenizer {
         let mut ids = Vec::from_iter(self.vocabulary.bos.filter(|_| encoding.bos && self.vocabulary.add_bos));
         let spellings = if encoding.special { &self.special } else { &self.added };
         self.encode_between(text, spellings, |run| run.into(), &mut ids);
+        ids.extend(self.vocabulary.closing.filter(|_| encoding.bos && self.vocabulary.kind.is_for_encoders()));
         ids
     }
 
@@ -144,6 +151,7 @@ impl Tokenizer {
                     Model::SentencePiece(model) => model.encode(&run, ids),
                     Model::Bpe(model) => model.encode(&run, ids),
                     Model::LetterBpe(model) => model.encode(&run, ids),
+                    Model::WordPiece(model) => model.encode(&run, ids),
                 }
             }
             ids.extend(id);

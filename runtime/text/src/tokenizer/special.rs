@@ -16,8 +16,12 @@ impl Spellings {
         wanted: impl Fn(&str, TokenType) -> bool,
     ) -> Result<Self, VocabularyError> {
         let tokens = vocabulary.tokens.iter().zip(0..);
-        let (spellings, ids): (Vec<&String>, Vec<u32>) =
-            tokens.filter(|&(spelling, id)| !spelling.is_empty() && wanted(spelling, types[id as usize])).unzip();
+        Self::of(tokens.filter(|&(spelling, id)| wanted(spelling, types[id as usize])))
+    }
+
+    pub(super) fn of<S: AsRef<[u8]>>(tokens: impl IntoIterator<Item = (S, u32)>) -> Result<Self, VocabularyError> {
+        let (spellings, ids): (Vec<S>, Vec<u32>) =
+            tokens.into_iter().filter(|(spelling, _)| !spelling.as_ref().is_empty()).unzip();
         // For a few spellings the library would choose a DFA, which can take a kilobyte for each of their bytes.
         let kind = Some(AhoCorasickKind::ContiguousNFA);
         let automaton = AhoCorasick::builder().kind(kind).match_kind(MatchKind::LeftmostLongest).build(spellings);

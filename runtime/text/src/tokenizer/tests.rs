@@ -140,3 +140,41 @@ fn what_ends_a_reply_depends_on_the_family() {
         assert_eq!(tokenizer.decode(tokenizer.end_ids()), "");
     }
 }
+
+fn word_piece(lowercase: bool) -> Tokenizer {
+    let special = ["[UNK]", "[CLS]", "[SEP]"];
+    let words =
+        ["▁un", "▁unaf", "af", "fable", "▁cafe", "▁Café", "s", "▁,", "▁[", "▁]", "▁sep", "▁中", "▁σ", "σ", "▁a", "a"];
+    let tokens: Vec<String> = special.iter().chain(&words).chain(&["▁Co-V"]).map(|&token| token.into()).collect();
+    let mut token_types = vec![TokenType::Control; special.len()];
+    token_types.extend(words.map(|_| TokenType::Normal).into_iter().chain([TokenType::UserDefined]));
+    let ends = Vocabulary { unk: Some(0), bos: Some(1), closing: Some(2), add_bos: true, ..Vocabulary::default() };
+    let kind = TokenizerKind::WordPiece;
+    Tokenizer::new(Vocabulary { kind, tokens, token_types, lowercase, strip_accents: lowercase, ..ends }).unwrap()
+}
+
+#[test]
+fn word_piece_takes_the_longest_pieces_of_normalised_words() {
+    let uncased = word_piece(true);
+    assert_eq!(spelled(&uncased, "Unaffable,CAFÉS", Encoding::FULL), "[CLS] ▁unaf fable ▁, ▁cafe s [SEP]");
+    for (text, pieces) in [
+        ("unafx un", "[UNK] ▁un"),
+        ("a中a\u{a0}u\u{200b}n\0", "▁a ▁中 ▁a ▁un"),
+        ("ΣΣ", "▁σ σ"),
+        ("[SEP]", "▁[ ▁sep ▁]"),
+        ("a▁a", "[UNK]"),
+        ("aCO-Va", "▁a ▁Co-V ▁a"),
+    ] {
+        assert_eq!(spelled(&uncased, text, Encoding::PLAIN), pieces);
+    }
+    assert_eq!(spelled(&word_piece(false), "Café CAFE", Encoding::PLAIN), "▁Café [UNK]");
+    let count = |letters| uncased.encode(&"a".repeat(letters), Encoding::PLAIN).len();
+    assert_eq!([100, 101, 1 << 20].map(count), [100, 1, 1]);
+}
+
+#[test]
+fn parts_are_one_text_in_which_only_some_spell_control_tokens() {
+    let tokenizer = Tokenizer::new(bpe_vocabulary()).unwrap();
+    let ids = tokenizer.encode_parts(&[("<bos>he", true), ("ll<bos>", false), ("<bo", true), ("s>", false)]);
+    assert_eq!(spell(&tokenizer, &ids), "<bos> hell < b o s > < b o s >");
+}

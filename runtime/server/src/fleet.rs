@@ -4,6 +4,7 @@
 //! and finishes those that it has. One that arrives takes all that wait for it, so clients that switch share its loads.
 
 use std::collections::VecDeque;
+use std::mem::discriminant;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -11,11 +12,13 @@ use std::time::Duration;
 use engine::generate::{GenerateError, Generator, Status, default_host_cache_bytes};
 use system::MemoryLimit;
 
-use crate::model::Model;
+use crate::model::{About, Model};
 use crate::options::Options;
 
 /// How often a wait for busy models looks at them.
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
+/// After a load, so that the requests can set their own limit before an earlier one of zero takes effect.
+const LEAST_STAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Member {
@@ -55,6 +58,8 @@ struct Room {
     host_bytes: u64,
     /// For the caches of those that are not loaded.
     kept_bytes: u64,
+    /// Models that embed or rank may take this much beyond, so that a chat model that fills the RAM leaves room for them.
+    spare_bytes: u64,
 }
 
 struct Shared {
@@ -99,6 +104,7 @@ impl Fleet {
             most_loaded: options.most_loaded,
             host_bytes: available.map_or(u64::MAX, |bytes| bytes.saturating_sub(kept_bytes)),
             kept_bytes,
+            spare_bytes: kept_bytes / 4,
         };
         let shared = Arc::new(Shared { state: Mutex::default(), wake: Condvar::new(), room });
         let own = shared.clone();
@@ -158,7 +164,7 @@ impl Shared {
                 tracing::error!("cannot load {:?}: {error}", model.about.name);
             }
             let mut state = self.lock();
-            generator.unload_when_idle_for(idle_limit);
+            generator.unload_when_idle_for(idle_limit.map(|limit| limit.max(LEAST_STAY)));
             state.seats[seat].is_open = true;
             let (own, others) = std::mem::take(&mut state.waiting).into_iter().partition(|(wanted, _)| *wanted == seat);
             state.waiting = others;
@@ -198,8 +204,20 @@ impl Shared {
         loop {
             let mut loaded = self.others(seat);
             loaded.retain(|(index, _, status)| (status.is_loaded || is_busy(status)) && !stuck.contains(index));
-            let host_bytes: u64 = loaded.iter().map(|(_, other, _)| other.model.about.host_bytes).sum();
-            if loaded.len() < self.room.most_loaded && host_bytes + model.about.host_bytes <= self.room.host_bytes {
+            let all = || loaded.iter().map(|(_, other, _)| &other.model.about).chain([&model.about]);
+            let bytes = |generates| {
+                all().filter(move |about| about.task.is_generating() == generates).map(|about| about.host_bytes)
+            };
+            let excess_bytes = bytes(false).sum::<u64>().saturating_sub(self.room.spare_bytes);
+            let lacks_ram = bytes(true).sum::<u64>() + excess_bytes > self.room.host_bytes;
+            let is_alike = |other: &About| discriminant(&other.task) == discriminant(&model.about.task);
+            if all().filter(|about| is_alike(about)).count() > self.room.most_loaded {
+                loaded.retain(|(_, other, _)| is_alike(&other.model.about));
+            } else if lacks_ram && excess_bytes > 0 {
+                loaded.sort_by_key(|(_, other, _)| !is_alike(&other.model.about));
+            } else if lacks_ram && model.about.task.is_generating() && bytes(true).count() > 1 {
+                loaded.retain(|(_, other, _)| is_alike(&other.model.about));
+            } else {
                 loaded.retain(|(_, other, _)| other.model.about.gpu_bytes > 0);
                 if !loaded.is_empty() && !model.parts.lacks_gpu_memory() {
                     break;

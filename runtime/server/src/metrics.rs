@@ -13,10 +13,13 @@ pub struct Metrics {
     pub prompt_tokens: Counter,
     pub cached_tokens: Counter,
     pub generated_tokens: Counter,
+    pub embedded_inputs: Counter,
+    pub embedded_tokens: Counter,
     pub cancelled: Counter,
     pub failed: Counter,
     pub first_token_seconds: Histogram,
     pub token_seconds: Histogram,
+    pub embedding_seconds: Histogram,
     responses: Family<[(&'static str, u16); 1], Counter>,
 }
 
@@ -26,10 +29,13 @@ impl Metrics {
             prompt_tokens: Counter::default(),
             cached_tokens: Counter::default(),
             generated_tokens: Counter::default(),
+            embedded_inputs: Counter::default(),
+            embedded_tokens: Counter::default(),
             cancelled: Counter::default(),
             failed: Counter::default(),
             first_token_seconds: Histogram::new(exponential_buckets(0.01, 2.0, 17)),
             token_seconds: Histogram::new(exponential_buckets(0.001, 2.0, 14)),
+            embedding_seconds: Histogram::new(exponential_buckets(0.001, 2.0, 20)),
             responses: Family::default(),
         }
     }
@@ -46,8 +52,10 @@ impl Metrics {
             ("prompt_tokens", "Tokens in prompts, reused ones included", &self.prompt_tokens),
             ("cached_tokens", "Prompt tokens that were found in the cache", &self.cached_tokens),
             ("generated_tokens", "Tokens generated", &self.generated_tokens),
+            ("embedded_inputs", "Texts that were embedded or ranked", &self.embedded_inputs),
+            ("embedded_tokens", "Tokens in those texts", &self.embedded_tokens),
             ("requests_cancelled", "Requests whose client left before the end", &self.cancelled),
-            ("requests_failed", "Requests that failed while generating", &self.failed),
+            ("requests_failed", "Requests that failed while their model ran", &self.failed),
         ];
         for (name, help, counter) in counters {
             registry.register(name, help, counter.clone());
@@ -56,8 +64,14 @@ impl Metrics {
         let first = "Time from a request to its first token, the queue included";
         registry.register("time_to_first_token_seconds", first, self.first_token_seconds.clone());
         registry.register("time_per_token_seconds", "Time between a reply's tokens", self.token_seconds.clone());
+        let whole = "Time from a request for embeddings or ranks to its results, the queue included";
+        registry.register("embedding_seconds", whole, self.embedding_seconds.clone());
         let gauges = [
-            ("sequences_running", "Replies being generated", sum(|status| status.running as u64)),
+            (
+                "sequences_running",
+                "Replies being generated, and requests being embedded",
+                sum(|status| status.running as u64),
+            ),
             ("sequences_waiting", "Replies in the queue", sum(|status| status.waiting as u64) + held_back as u64),
             ("cache_pages", "Pages in the cache", sum(|status| status.pages as u64)),
             ("cache_pages_in_use", "Pages that running replies hold", sum(|status| status.pages_in_use as u64)),

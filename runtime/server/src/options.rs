@@ -10,7 +10,7 @@ pub struct Options {
     /// 0 takes any free port.
     pub port: u16,
     pub api_key: Option<String>,
-    /// The most models in memory at once.
+    /// The most models of one task in memory at once.
     pub most_loaded: usize,
     /// The host memory that they may take together. `None` takes what is free at the start.
     pub ram_bytes: Option<u64>,

@@ -5,9 +5,10 @@ use std::sync::mpsc::Sender;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use super::Status;
+use super::embedding::{Answer, Bulk};
 use super::outlet::Outlet;
 use super::sequence::Sequence;
+use super::{GenerateError, Status};
 use crate::Watch;
 
 /// What the worker is busy with.
@@ -42,6 +43,8 @@ pub(super) struct Order {
 #[derive(Default)]
 pub(super) struct State {
     pub queue: VecDeque<Sequence>,
+    /// Those that have no part in the step under way, in the order of their turns.
+    pub bulks: VecDeque<Bulk>,
     pub orders: VecDeque<Order>,
     pub idle_unload: Option<Duration>,
     /// Absent while there are requests.
@@ -50,6 +53,8 @@ pub(super) struct State {
     pub is_closing: bool,
     /// Of every sequence, running or waiting.
     pub outlets: Vec<Weak<Outlet>>,
+    /// Of every bulk.
+    pub answers: Vec<Weak<Answer>>,
     /// Absent while the worker sleeps.
     pub task: Option<Task>,
     /// Why the watchdog gave up on the task.
@@ -59,6 +64,15 @@ pub(super) struct State {
 }
 
 impl State {
+    pub fn has_requests(&self) -> bool {
+        !self.queue.is_empty() || !self.bulks.is_empty()
+    }
+
+    pub fn end_bulks(&mut self, error: &GenerateError) {
+        self.answers.drain(..).filter_map(|answer| answer.upgrade()).for_each(|answer| answer.give(Err(error.clone())));
+        self.bulks.clear();
+    }
+
     /// How long the model stays loaded if no request comes.
     pub fn idle_left(&self) -> Option<Duration> {
         let idle = self.idle_since.map_or(Duration::ZERO, |since| since.elapsed());

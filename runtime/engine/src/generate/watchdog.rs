@@ -27,6 +27,7 @@ pub(super) fn watch(shared: &Shared, alive: &Receiver<()>, least_patience: Durat
             for outlet in state.outlets.iter().filter_map(Weak::upgrade) {
                 outlet.send(Event::Ended(Err(GenerateError::Fault(fault.clone()))));
             }
+            state.end_bulks(&GenerateError::Fault(fault));
             state.queue.clear();
             state.orders.clear();
         }

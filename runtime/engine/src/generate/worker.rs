@@ -1,6 +1,6 @@
 //! The thread that loads the model, runs the batch, and sleeps when there is nothing to do.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -65,7 +65,8 @@ impl Worker {
             return self.write_all().map(|()| false);
         }
         state.begin(None);
-        let is_idle = state.queue.is_empty() && self.batch.as_ref().is_none_or(Batch::is_idle);
+        state.bulks.retain(|bulk| !bulk.answer.is_over());
+        let is_idle = !state.has_requests() && self.batch.as_ref().is_none_or(Batch::is_idle);
         state.idle_since = is_idle.then(|| state.idle_since.unwrap_or_else(Instant::now));
         if let Some(order) = state.orders.front_mut() {
             order.is_begun = true;
@@ -74,6 +75,7 @@ impl Worker {
             return self.obey(wish, is_idle).map(|()| true);
         }
         let Some(batch) = &mut self.batch else {
+            state.status.running = state.bulks.len();
             drop(state);
             if is_idle {
                 self.rest()?;
@@ -84,7 +86,17 @@ impl Worker {
         };
         batch.refill(&mut state.queue, self.options.parallel.max(1));
         batch.report(&mut state.status);
-        if !batch.is_idle() {
+        state.status.running += state.bulks.len();
+        if !state.bulks.is_empty() {
+            let mut members = batch.gather(&mut state.bulks);
+            state.begin(Some(self.options.patience + batch.embedding_time(&members) * STEP_SLACK));
+            drop(state);
+            // Their callers must hear of a panic too.
+            let outcome = catch_unwind(AssertUnwindSafe(|| batch.embed(&mut members)));
+            // They go behind those that came meanwhile.
+            shared.lock().bulks.extend(members);
+            outcome.unwrap_or_else(|panic| resume_unwind(panic)).map_err(|error| error.to_string())?;
+        } else if !batch.is_idle() {
             state.begin(Some(self.options.patience + batch.expected_time() * STEP_SLACK));
             drop(state);
             if let Some(displaced) = batch.run().map_err(|error| error.to_string())? {
@@ -148,7 +160,7 @@ impl Worker {
 
     /// Waits for work, and returns true if none has come for as long as the model may stay loaded without any.
     fn rest(&self) -> Result<bool, String> {
-        let has_no_work = |state: &mut State| state.queue.is_empty() && state.orders.is_empty() && !state.is_closing;
+        let has_no_work = |state: &mut State| !state.has_requests() && state.orders.is_empty() && !state.is_closing;
         loop {
             let state = self.shared.lock();
             let wait = state.idle_left().map_or(LOOK_INTERVAL, |left| left.min(LOOK_INTERVAL));
@@ -190,6 +202,7 @@ impl Worker {
 
     /// Tells every request before unloading, which may be slow on a device that has failed.
     fn abandon(&mut self, error: GenerateError) {
+        self.shared.lock().end_bulks(&error);
         let waiting = std::mem::take(&mut self.shared.lock().queue);
         for sequence in self.batch.iter_mut().flat_map(Batch::take_running).chain(waiting) {
             sequence.end(Err(error.clone()));

@@ -4,17 +4,25 @@ use chrono::{DateTime, SecondsFormat};
 use serde_json::{Value, json};
 use text::{Chat, Message, Role, Thinking};
 
+use super::keep_alive;
 use crate::api::infill::Marks;
 use crate::error::Result;
 use crate::fields::Field;
+use crate::job::Stay;
 use crate::model::About;
 use crate::service::{Service, now};
-use crate::site::{Entry, Site};
+use crate::site::{Entry, Site, Work};
 
 /// The release of Ollama whose API this follows. Clients refuse a server that reports an early one.
 const API_RELEASE: &str = "0.12.11";
 /// Ollama gives a model that stays for good a date centuries away.
 const FOR_GOOD_SECONDS: u64 = 200 * 365 * 24 * 3600;
+
+impl Stay {
+    pub fn asked_of_ollama(body: &Field) -> Result<Stay> {
+        keep_alive::read(&body.get("keep_alive"))
+    }
+}
 
 pub fn version() -> Value {
     json!({"version": API_RELEASE, "powerinfer": env!("CARGO_PKG_VERSION")})
@@ -67,26 +75,37 @@ pub fn show(_: &Field, service: &Service) -> Result<Value> {
     let about = &service.model.about;
     let usual = service.usual_sampling();
     let context = service.generator.status().context;
-    let template = service.template.as_ref().ok();
+    let work = Work::of(about);
+    let template = service.template.as_ref().ok().filter(|_| work == Work::Generate);
     let chat = Chat { messages: vec![Message::new(Role::User, "text")], ..Chat::default() };
     let thinks = template.is_some_and(|template| {
         template.thinks_by_default().is_some()
             || template.prompt(&chat).is_ok_and(|prompt| prompt.thinking == Thinking::Open)
     });
-    let fills_in = Marks::of(&service.tokenizer, "suffix").is_ok();
-    let capabilities =
-        [("completion", true), ("tools", template.is_some()), ("insert", fills_in), ("thinking", thinks)];
+    let fills_in = work == Work::Generate && Marks::of(&service.tokenizer, "suffix").is_ok();
+    let capabilities = [
+        (work.capability(), true),
+        ("vision", about.images.is_some()),
+        ("tools", template.is_some()),
+        ("insert", fills_in),
+        ("thinking", thinks),
+    ];
     let capabilities: Vec<&str> = capabilities.into_iter().filter_map(|(name, has)| has.then_some(name)).collect();
-    let parameters = format!(
-        "num_ctx {context}\ntemperature {}\ntop_k {}\ntop_p {}\nmin_p {}\nrepeat_penalty {}",
+    let sampling = format!(
+        "\ntemperature {}\ntop_k {}\ntop_p {}\nmin_p {}\nrepeat_penalty {}",
         usual.temperature, usual.top_k, usual.top_p, usual.min_p, usual.repetition_penalty
     );
-    Ok(json!({
+    let parameters = format!("num_ctx {context}{}", if work == Work::Generate { &sampling } else { "" });
+    let mut shown = json!({
         "modelfile": "", "parameters": parameters, "template": service.template_source(), "details": details(about),
         "model_info": {
             "general.architecture": about.architecture, "general.basename": about.name,
             "general.parameter_count": about.parameters, format!("{}.context_length", about.architecture): context,
         },
         "capabilities": capabilities, "modified_at": date(about.modified_at),
-    }))
+    });
+    if let Some(dimensions) = about.dimensions {
+        shown["model_info"][format!("{}.embedding_length", about.architecture)] = dimensions.into();
+    }
+    Ok(shown)
 }

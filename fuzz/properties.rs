@@ -91,3 +91,8 @@ fn target() {
 fn reply() {
     withstands_damage("reply", 10_000);
 }
+
+#[test]
+fn image() {
+    withstands_damage("image", 2000);
+}

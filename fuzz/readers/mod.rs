@@ -2,6 +2,7 @@
 
 mod artifact;
 mod gguf;
+mod image;
 mod imatrix;
 mod migration;
 mod profile;
@@ -28,7 +29,7 @@ pub struct Reader {
     read: fn(&[u8]) -> Outcome,
 }
 
-pub static READERS: [Reader; 8] = [
+pub static READERS: [Reader; 9] = [
     Reader { name: "gguf", seeds: gguf::seeds, read: gguf::read },
     Reader { name: "artifact", seeds: artifact::seeds, read: artifact::read },
     Reader { name: "migration", seeds: migration::seeds, read: migration::read },
@@ -37,6 +38,7 @@ pub static READERS: [Reader; 8] = [
     Reader { name: "profile", seeds: profile::seeds, read: profile::read },
     Reader { name: "target", seeds: target::seeds, read: target::read },
     Reader { name: "reply", seeds: reply::seeds, read: reply::read },
+    Reader { name: "image", seeds: image::seeds, read: image::read },
 ];
 
 impl Reader {

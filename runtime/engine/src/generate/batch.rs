@@ -3,6 +3,7 @@
 mod embedding;
 mod guessing;
 mod keeping;
+mod seeing;
 mod step;
 
 use std::collections::VecDeque;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(super) use keeping::Kept;
+use seeing::Remembered;
 use step::Share;
 use text::Tokenizer;
 
@@ -43,6 +45,7 @@ pub(super) struct Batch {
     /// Present if the model has recurrent state.
     states: Option<States>,
     archive: Option<Archive>,
+    remembered: Remembered,
     experts: Option<ExpertTraffic>,
     /// A sequence has left since `experts` was read.
     are_experts_stale: bool,
@@ -80,6 +83,7 @@ impl Batch {
             pool,
             states: (limits.slots > 0).then(|| States::new(limits, has_only_rings, tokenizer.end_ids(), checkpoints)),
             archive: disk.map(|disk| Archive::new(disk, limits.page_tokens, &footprint)),
+            remembered: Remembered::new(options.host_cache_bytes.or(footprint.reuse_bytes)),
             guessing: stepper.guessing(),
             stepper,
             tokenizer,
@@ -142,7 +146,8 @@ impl Batch {
         while !self.is_full && self.running.len() < parallel {
             let Some(sequence) = queue.pop_front() else { break };
             // A reload can leave less room than there was when the request was accepted.
-            if let Err(error) = GenerateError::check_length(sequence.tokens.len(), self.limits.context) {
+            let fits = GenerateError::check_length(sequence.tokens.len(), self.limits.context);
+            if let Err(error) = fits.and_then(|()| self.check_images(&sequence)) {
                 sequence.end(Err(error));
                 continue;
             }
@@ -175,19 +180,25 @@ impl Batch {
         self.pool.release(&mut sequence.lease);
         (sequence.draft, sequence.followed) = (Vec::new(), 0);
         sequence.is_recalled = false;
+        sequence.scene.release(usize::MAX);
         self.payoff.restart();
         sequence
     }
 
     /// Skips what the cache holds of each prompt. Requests that began together may have stored each other's meanwhile.
     fn catch_up(&mut self) -> Result<(), StepError> {
+        let has_mutual_images = self.has_mutual_images();
         for sequence in self.running.iter_mut().filter(|sequence| !sequence.is_decoding() || sequence.lease.stored == 0)
         {
             if let Some(states) = &mut self.states {
                 states.catch_up(sequence, &mut self.pool, &mut *self.stepper)?;
                 continue;
             }
-            let reach = self.pool.reach(&sequence.tokens[..sequence.skippable()]);
+            let mut reach = self.pool.reach(&sequence.tokens[..sequence.skippable()]);
+            // Pages are lost and recalled one by one, so they can end inside an image.
+            while let Some(image) = sequence.scene.cut_by(reach).filter(|_| has_mutual_images) {
+                reach = self.pool.reach(&sequence.tokens[..image.start]);
+            }
             if reach > sequence.lease.stored {
                 self.pool.resume(&mut sequence.lease, &sequence.tokens[..reach], &mut *self.stepper)?;
             }
@@ -195,8 +206,8 @@ impl Batch {
         Ok(())
     }
 
-    /// Runs one chunk of a prompt, or a step of every reply. When the cache is too small for that, it gives up the
-    /// newest sequence instead, which must queue again; that sequence's pages stay until their room is needed.
+    /// Runs the encoder, one chunk of a prompt, or a step of every reply. When the cache is too small for that, it gives up
+    /// the newest sequence instead, which must queue again; that sequence's pages stay until their room is needed.
     pub fn run(&mut self) -> Result<Option<Sequence>, StepError> {
         self.recall()?;
         self.catch_up()?;
@@ -215,7 +226,14 @@ impl Batch {
         } else {
             self.prefill_turn += 1;
             let index = prefilling[self.prefill_turn % prefilling.len()];
-            let rows = self.chunk_rows(index);
+            let rows = self.rows_of_whole_images(&self.running[index], self.chunk_rows(index));
+            if !self.look(index, rows)? {
+                // It keeps its turn, but the replies under way have waited.
+                self.prefill_turn -= 1;
+                self.decodes_owed = DECODES_PER_CHUNK;
+                self.payoff.restart();
+                return Ok(None);
+            }
             self.decodes_owed = if rows < self.running[index].pending() { DECODES_PER_CHUNK } else { 0 };
             vec![Share::new(index, rows)]
         };
@@ -252,7 +270,9 @@ impl Batch {
         let rows = |sequence: &Sequence| sequence.pending().max(self.limits.decode_rows).min(self.limits.long_rows);
         let new = self.running.iter().filter(|sequence| !sequence.is_recalled);
         let recalling = new.filter_map(|sequence| Some(self.archive.as_ref()?.expected_time(sequence.pending())));
-        self.row_time * self.running.iter().map(rows).sum::<usize>() as u32 + recalling.sum()
+        self.row_time * self.running.iter().map(rows).sum::<usize>() as u32
+            + recalling.sum::<Duration>()
+            + self.expected_seeing_time()
     }
 
     /// A chunk that reaches neither a mark nor the prompt's end ends with a page, so that others can share all of it. While

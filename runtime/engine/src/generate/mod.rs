@@ -11,6 +11,7 @@ mod payoff;
 mod recurrent;
 mod repeats;
 mod reuse;
+mod scene;
 mod sequence;
 mod shared;
 mod watchdog;
@@ -26,6 +27,8 @@ pub use disk::DiskCache;
 use outlet::{Outlet, Sink};
 use reuse::Aliases;
 pub use reuse::Reuse;
+pub use scene::Placed;
+use scene::Scene;
 use sequence::Sequence;
 use shared::{Order, Shared, Wish};
 use text::{Constraint, Decoder, SampleError, Sampled, Sampling, Tokenizer};
@@ -69,6 +72,8 @@ impl Default for Options {
 
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// In order. Each picture must have been read with the model's own optics.
+    pub images: Vec<Placed>,
     pub sampling: Sampling,
     /// A reply also ends when the context is full.
     pub max_tokens: usize,
@@ -86,6 +91,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>, sampling: Sampling, max_tokens: usize) -> Self {
         Request {
             prompt,
+            images: Vec::new(),
             sampling,
             max_tokens,
             ignore_end: false,
@@ -133,6 +139,12 @@ pub enum GenerateError {
     PromptTooLong { prompt: usize, context: usize },
     #[error("the prompt has the token {token}, but this model's tokens are all below {vocabulary}")]
     UnknownToken { token: u32, vocabulary: usize },
+    #[error("this model reads no images; if it has an encoder of images, compile it with --mmproj FILE")]
+    Blind,
+    #[error(
+        "an image does not fit its place in the prompt; give it as many positions as it has tokens, and text after it"
+    )]
+    Misplaced,
     #[error("{0} requests are waiting already; try again shortly")]
     Busy(usize),
     #[error(transparent)]
@@ -329,14 +341,20 @@ impl Generator {
     ) -> Result<Vec<Ticket>, GenerateError> {
         let sink: Sink = Arc::new(sink);
         let (mut sequences, mut outlets, mut tickets) = (Vec::new(), Vec::new(), Vec::new());
+        let alias = |first, reuse| self.aliases.lock().unwrap_or_else(PoisonError::into_inner).of(first, reuse);
+        // Requests that share with nobody still run the encoder once, if they come together.
+        let own_circle = blake3::hash(&alias(0, Reuse::Never).to_le_bytes()).into();
         for (index, request) in requests.into_iter().enumerate() {
             self.check(&request.prompt)?;
+            if !Scene::fits(&request.images, request.prompt.len()) {
+                return Err(GenerateError::Misplaced);
+            }
             let ticket = Ticket(Arc::default());
             let outlet = Arc::new(Outlet::new(index, sink.clone(), ticket.0.clone()));
             outlets.push(Arc::downgrade(&outlet));
-            let alias =
-                self.aliases.lock().unwrap_or_else(PoisonError::into_inner).of(request.prompt[0], request.reuse);
-            let mut sequence = Sequence::new(request, alias, outlet);
+            let reuse = request.reuse;
+            let mut sequence = Sequence::new(request, &reuse.circle().unwrap_or(own_circle), outlet);
+            sequence.tokens[0] = alias(sequence.tokens[0], reuse);
             sequence.sampler.suppress(&self.tokenizer.vocabulary().suppressed);
             sequences.push(sequence);
             tickets.push(ticket);

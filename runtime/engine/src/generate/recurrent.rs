@@ -111,6 +111,9 @@ impl States {
         let paged = &sequence.tokens[..pool.reach(&sequence.tokens[..sequence.skippable()])];
         let usable = |(index, slot): (usize, &Slot)| {
             let shared = common_prefix(paged, &slot.tokens);
+            // Only rings go back, and they must not stop inside an image that may be mutual.
+            let cut = sequence.scene.cut_by(shared).filter(|_| shared < slot.tokens.len());
+            let shared = cut.map_or(shared, |image| image.start);
             // Going back must keep more than it drops.
             (shared >= slot.earliest.max(slot.tokens.len().div_ceil(2))).then_some((shared, index))
         };
@@ -145,7 +148,8 @@ impl States {
 
     /// One mark lies before the opening of the reply, which templates write differently once the turn is past. Another
     /// lies where the prompt parts from the cached ones, if that is worth a step. Two more serve the first prompt that
-    /// will part from this one: after a system prompt, and before what may be a question about a long document.
+    /// will part from this one: after a system prompt, and before what may be a question about a long document. One
+    /// that falls inside an image moves to its end.
     fn marks(&self, sequence: &Sequence, parting: usize) -> Vec<usize> {
         let prompt = &sequence.tokens[..sequence.prompt_tokens];
         let mut tail = prompt.len().saturating_sub(OPENING_TOKENS)..prompt.len() - 1;
@@ -163,6 +167,7 @@ impl States {
         [system, parting, question, Some(opening)]
             .into_iter()
             .flatten()
+            .map(|at| sequence.scene.cut_by(at).map_or(at, |image| image.end))
             .filter(|&at| self.is_worth_saving(&prompt[..at]))
             .collect()
     }

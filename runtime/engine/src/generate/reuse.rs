@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-/// Above every token.
+/// Above every token, and every word of an image.
 const FIRST_ALIAS: u32 = 1 << 31;
 /// Forgetting an alias only loses what was cached under it.
 const MOST_REMEMBERED: usize = 1 << 16;
@@ -19,6 +19,17 @@ pub enum Reuse {
     /// Those that have this secret.
     Among([u8; 32]),
     Never,
+}
+
+impl Reuse {
+    /// What those who share with each other have in common, if there are any.
+    pub(super) fn circle(self) -> Option<[u8; 32]> {
+        match self {
+            Reuse::Freely => Some([0; 32]),
+            Reuse::Among(secret) => Some(blake3::hash(&secret).into()),
+            Reuse::Never => None,
+        }
+    }
 }
 
 pub(super) fn is_alias(token: u32) -> bool {

@@ -7,12 +7,15 @@ use text::{Guess, SampleError, Sampled, Sampler};
 use super::outlet::Outlet;
 use super::pages::Lease;
 use super::repeats::Repeats;
+use super::scene::{self, Scene};
 use super::{Event, Finish, GenerateError, Request, Reuse};
 
 pub(super) struct Sequence {
-    /// The prompt, then the reply so far. The first is the alias that the cache knows `first_token` by.
+    /// The prompt, then the reply so far. They are as the cache knows them: with words for the images, and perhaps an
+    /// alias for `first_token`.
     pub tokens: Vec<u32>,
     pub first_token: u32,
+    pub scene: Scene,
     pub lease: Lease,
     /// Where its recurrent state is, if the model has any, from its first step until it leaves the batch.
     pub slot: Option<usize>,
@@ -43,12 +46,16 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(mut request: Request, alias: u32, outlet: Arc<Outlet>) -> Self {
+    pub fn new(mut request: Request, circle: &[u8; 32], outlet: Arc<Outlet>) -> Self {
+        let first_token = request.prompt[0];
+        let scene = Scene::new(request.images, &mut request.prompt, circle);
+        let text: Vec<u32> = request.prompt.iter().copied().filter(|&token| scene::is_token(token)).collect();
         Sequence {
             is_seeded: request.sampling.seed.is_some(),
-            sampler: Sampler::new(request.sampling, &request.prompt, request.constraint),
+            sampler: Sampler::new(request.sampling, &text, request.constraint),
             prompt_tokens: request.prompt.len(),
-            first_token: std::mem::replace(&mut request.prompt[0], alias),
+            first_token,
+            scene,
             tokens: request.prompt,
             lease: Lease::default(),
             slot: None,
@@ -98,7 +105,7 @@ impl Sequence {
 
     /// As the model is to read it.
     pub fn token_at(&self, position: usize) -> u32 {
-        if position == 0 { self.first_token } else { self.tokens[position] }
+        if position == 0 { self.first_token } else { self.scene.token_at(position).unwrap_or(self.tokens[position]) }
     }
 
     /// Takes the token that was chosen to follow `tokens`.

@@ -3,6 +3,7 @@
 mod embedding;
 mod keeping;
 mod model;
+mod seeing;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};

@@ -11,6 +11,7 @@ use text::{Guess, Guide};
 use super::Batch;
 use super::step::Share;
 use crate::generate::payoff::Offer;
+use crate::generate::scene;
 use crate::{Drafter, Row, StepError, Wanted};
 
 /// Where rows are dear, only so many guesses are checked. So they decide between the two kinds.
@@ -60,9 +61,8 @@ impl Batch {
         let most = room.min(sequence.room_for_guesses(self.limits.context));
         let mut repeats =
             sequence.repeats.as_ref().filter(|_| most > 0).map_or(Vec::new(), |own| own.draft(&sequence.tokens, most));
-        repeats.truncate(
-            repeats.iter().take_while(|guess| !sequence.ends_at(guess.token, self.tokenizer.end_ids())).count(),
-        );
+        let can_follow = |token| scene::is_token(token) && !sequence.ends_at(token, self.tokenizer.end_ids());
+        repeats.truncate(repeats.iter().take_while(|guess| can_follow(guess.token)).count());
         let (repeated, drafted): (Vec<f32>, _) =
             (repeats.iter().map(|guess| guess.chance).collect(), self.payoff.drafter_odds(most));
         let promise = |odds: &[f32]| odds.iter().take(COMPARED).sum::<f32>();

@@ -34,7 +34,8 @@ impl Share {
     }
 
     fn read(&mut self, sequence: &mut Sequence, position: usize, [logits, peaks]: [&[f32]; 2], end_ids: &[u32]) {
-        if let Some((scores, &next)) = sequence.scores.as_mut().zip(sequence.tokens.get(position + 1)) {
+        let next = (position + 1 < sequence.tokens.len()).then(|| sequence.token_at(position + 1));
+        if let Some((scores, next)) = sequence.scores.as_mut().zip(next) {
             return scores.push(sequence.sampler.score(logits, next));
         }
         let leads_on = |(sample, guess): (&Result<Sampled, _>, &Guess)| {
@@ -76,6 +77,18 @@ impl Batch {
         pages
     }
 
+    /// Gives the model the members' images, for the step and for the drafts that follow it.
+    fn show(&mut self, shares: &[Share]) {
+        let Some(optics) = self.stepper.optics() else { return };
+        let mut scenes = vec![Vec::new(); shares.len().max(self.limits.slots)];
+        for (member, share) in shares.iter().enumerate() {
+            let sequence = &mut self.running[share.index];
+            sequence.scene.release(sequence.lease.stored);
+            scenes[self.number(member, share)] = self.running[share.index].scene.shown(optics);
+        }
+        self.stepper.show(scenes);
+    }
+
     /// `shares` are in the order of the running sequences. Returns how long the model and the samplers took.
     pub(super) fn step(&mut self, shares: &mut [Share]) -> Result<Duration, StepError> {
         let (start, mut rows, pages) = (Instant::now(), Vec::new(), self.page_lists(shares));
@@ -90,6 +103,7 @@ impl Batch {
                 wants_logits: position >= own.skippable(),
             }));
         }
+        self.show(shares);
         let outcome = self.run_rows(shares, &rows, &pages.iter().map(Vec::as_slice).collect::<Vec<_>>());
         let took = start.elapsed();
         self.row_time = took / rows.len() as u32;

@@ -14,7 +14,8 @@ use crate::fields::Field;
 use crate::site::Site;
 use crate::visit::Visit;
 
-const BODY_LIMIT_MIB: usize = 16;
+/// Each turn of a chat brings all its images again. Anthropic's own API takes as much.
+const BODY_LIMIT_MIB: usize = 32;
 /// Twice the tokens of a long context, which a prompt may give as ids.
 const MOST_VALUES: usize = 1 << 19;
 /// A body's text is kept in this many copies at most, until its reply ends.
@@ -90,7 +91,9 @@ async fn read_body(body: Body, site: &Site, visit: &Visit) -> Result<Vec<u8>> {
             let Ok(kept) = &mut bytes else { continue };
             let room = match kept.len() + chunk.len() > BODY_LIMIT_MIB << 20 {
                 true => {
-                    let message = format!("the body is larger than {BODY_LIMIT_MIB} MiB; send less");
+                    let message = format!(
+                        "the body is larger than {BODY_LIMIT_MIB} MiB; send less, such as fewer or smaller images"
+                    );
                     Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message))
                 }
                 false => visit.request.hold(COPIES * chunk.len()),

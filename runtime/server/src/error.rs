@@ -107,7 +107,9 @@ impl From<GenerateError> for ApiError {
         let with = |status| ApiError::new(status, error.to_string());
         match error {
             PromptTooLong { prompt, context } => ApiError::too_long(error.to_string(), prompt, context),
-            EmptyPrompt | UnknownToken { .. } | Sample(SampleError::Constraint(_)) => with(StatusCode::BAD_REQUEST),
+            EmptyPrompt | UnknownToken { .. } | Blind | Misplaced | Sample(SampleError::Constraint(_)) => {
+                with(StatusCode::BAD_REQUEST)
+            }
             Busy(_) => with(StatusCode::TOO_MANY_REQUESTS).with_code("rate_limit_exceeded"),
             Load(_) | Closed => with(StatusCode::SERVICE_UNAVAILABLE),
             Sample(SampleError::NotFinite) | Refused(_) | Fault(_) => with(StatusCode::INTERNAL_SERVER_ERROR),

@@ -24,6 +24,10 @@ impl<'a> Field<'a> {
         Field { value: &self.value[key], path: format!("{}{dot}{key}", self.path) }
     }
 
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
     pub fn exists(&self) -> bool {
         !self.value.is_null()
     }

@@ -7,6 +7,7 @@ use engine::generate::Reuse;
 use serde_json::Value;
 use text::{Chat, Sampling, Stage, StopStrings};
 
+use crate::album::Album;
 use crate::lines::LineLimits;
 
 /// The most replies to one request.
@@ -76,6 +77,7 @@ pub enum Input {
 #[derive(Default)]
 pub struct Conversation {
     pub chat: Chat,
+    pub album: Album,
     pub tool_use: ToolUse,
     /// `None` leaves it to the server's default.
     pub thinking: Option<bool>,

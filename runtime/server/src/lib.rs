@@ -4,6 +4,7 @@
 //! JSON. Nothing else knows a wire format.
 
 mod access;
+mod album;
 mod api;
 mod body;
 mod connections;

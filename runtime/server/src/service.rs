@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use engine::Task;
 use engine::generate::{self, GenerateError, Generator};
 use text::{ChatError, ChatTemplate, Message, Prompt, Role, Sampling, Tokenizer};
 
+use crate::album::Album;
 use crate::error::{ApiError, Result};
 use crate::fleet::{Errand, Fleet, Member};
 use crate::guide::Guides;
@@ -59,6 +61,7 @@ impl Service {
         let tokenizer =
             Arc::new(Tokenizer::new(vocabulary).map_err(|error| StartError::Vocabulary(error.to_string()))?);
         let template = match ChatTemplate::new(tokenizer.clone(), common.options.chat_template.as_deref()) {
+            template if !model.about.task.is_generating() => template,
             Err(error) if common.options.chat_template.is_some() => return Err(error.into()),
             template => template.inspect_err(|error| tracing::warn!("chat requests will be refused: {error}")),
         };
@@ -73,7 +76,8 @@ impl Service {
             patience,
         };
         let own = model.clone();
-        let mut lacks_tools = template.as_ref().is_ok_and(|template| !template.knows_tools());
+        let mut lacks_tools =
+            model.about.task.is_generating() && template.as_ref().is_ok_and(|template| !template.knows_tools());
         let load = move || {
             let stepper = own.parts.load()?;
             if std::mem::take(&mut lacks_tools) {
@@ -115,8 +119,24 @@ impl Service {
         self.common.options.chat_template.as_deref().or(own).unwrap_or_default()
     }
 
+    /// For the images of one request.
+    pub fn album(&self) -> Album {
+        Album::new(self.model.about.images.as_ref())
+    }
+
+    pub fn check_generates(&self) -> Result<()> {
+        let (work, route) = match self.model.about.task {
+            Task::Generate => return Ok(()),
+            Task::Rank { .. } => ("ranks documents", "/v1/rerank"),
+            _ => ("gives embeddings", "/v1/embeddings"),
+        };
+        let problem = format!("is {:?}, which {work} and writes no text; name another, or call {route}", self.name());
+        Err(ApiError::about("model", problem))
+    }
+
     /// Settles what the model is shown.
     pub fn prompt(&self, conversation: &mut Conversation) -> Result<Prompt> {
+        self.check_generates()?;
         let (template, Conversation { chat, tool_use, thinking, .. }) = (self.template.as_ref()?, conversation);
         if chat.messages.is_empty() && chat.reply_start.is_empty() {
             return Err(ApiError::invalid("the conversation says nothing; add a message from the user"));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use engine::generate::Request;
+use engine::generate::{Placed, Request};
 use text::{Constraint, ReplyFormat, ReplyParser, Sampling, Thinking};
 
 use crate::error::{ApiError, Result};
@@ -18,6 +18,8 @@ const TOKEN_BYTES: usize = 12;
 /// What every choice of a job starts from.
 struct Plan {
     prompts: Vec<Vec<u32>>,
+    /// Only a chat has any, and it is one prompt.
+    images: Vec<Placed>,
     parser: ReplyParser,
     guide: Option<Guide>,
     one_call: bool,
@@ -30,7 +32,9 @@ pub fn start(service: Arc<Service>, mut job: Job, visit: Arc<Visit>) -> Result<R
     let plan = match job.input {
         Input::Chat(conversation) => plan_chat(&service, *conversation, job.format, job.grammar, &visit)?,
         Input::Prompts(prompts) => {
-            prompts.iter().try_for_each(|prompt| service.check_prompt(prompt))?;
+            prompts
+                .iter()
+                .try_for_each(|prompt| service.check_generates().and_then(|()| service.check_prompt(prompt)))?;
             // Without thinking or tools, this format passes any text through.
             let plain = ReplyFormat::QWEN;
             let shape = Shape {
@@ -42,7 +46,7 @@ pub fn start(service: Arc<Service>, mut job: Job, visit: Arc<Visit>) -> Result<R
             };
             let parser = ReplyParser::new(plain, shape.thinking, None);
             let guide = service.guides.compile(&shape, &parser)?;
-            Plan { prompts, parser, guide, one_call: false, banned: None }
+            Plan { prompts, images: Vec::new(), parser, guide, one_call: false, banned: None }
         }
     };
     visit.go_on()?;
@@ -51,11 +55,12 @@ pub fn start(service: Arc<Service>, mut job: Job, visit: Arc<Visit>) -> Result<R
     let stop_ids: Arc<[u32]> = job.stop_ids.into();
     let (mut requests, mut choices) = (Vec::new(), Vec::new());
     for prompt in &plan.prompts {
-        let kept: Option<Arc<[u32]>> = job.keeps_tokens.then(|| prompt[..].into());
+        let kept: Option<Arc<[u32]>> = job.keeps_tokens.then(|| without_images(prompt, &plan.images));
         visit.request.hold(prompt.len() * job.choices * TOKEN_BYTES)?;
         for index in 0..job.choices {
             let seed = job.sampling.seed.map(|seed| seed.wrapping_add(index as u64));
             requests.push(Request {
+                images: plan.images.clone(),
                 ignore_end: job.ignore_end,
                 speculate: service.common.options.speculate,
                 score_prompt: job.score_prompt,
@@ -74,6 +79,13 @@ pub fn start(service: Arc<Service>, mut job: Job, visit: Arc<Visit>) -> Result<R
     Run::start(service, visit, requests, choices, job.stay)
 }
 
+/// A client that is given these tokens may send them back, and no image would come with them.
+fn without_images(prompt: &[u32], images: &[Placed]) -> Arc<[u32]> {
+    let starts = [0].into_iter().chain(images.iter().map(|image| image.positions.end));
+    let ends = images.iter().map(|image| image.positions.start).chain([prompt.len()]);
+    starts.zip(ends).flat_map(|(start, end)| &prompt[start..end]).copied().collect()
+}
+
 fn plan_chat(
     service: &Service,
     mut conversation: Conversation,
@@ -83,10 +95,11 @@ fn plan_chat(
 ) -> Result<Plan> {
     let prompt = service.prompt(&mut conversation)?;
     visit.go_on()?;
-    let own = prompt.tokens(&service.tokenizer);
+    let (own, places) = conversation.album.tokens(&prompt, &service.tokenizer, service.generator.status().context)?;
     let mut tokens = std::mem::take(&mut conversation.earlier);
     let repeats_bos = !tokens.is_empty() && own.first().copied() == service.tokenizer.vocabulary().bos;
     tokens.extend(own.iter().skip(repeats_bos.into()));
+    let own_start = tokens.len() - own.len();
     service.check_prompt(&tokens)?;
     visit.go_on()?;
     let (template, tool_use) = (service.template.as_ref()?, &conversation.tool_use);
@@ -103,6 +116,7 @@ fn plan_chat(
     Ok(Plan {
         prompts: vec![tokens],
         guide: service.guides.compile(&shape, &parser)?,
+        images: conversation.album.develop(places, own_start, visit)?,
         parser,
         one_call: tool_use.one_call,
         banned: template.call_token().filter(|_| tool_use.need == ToolNeed::Forbidden),

@@ -1,6 +1,6 @@
 //! Keeps the latest responses in memory, so that a request can go on from one or refer to its items.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde_json::Value;
@@ -9,6 +9,10 @@ pub const NOT_STORED: &str = "is not stored: it never was, or it made way for la
 
 const MOST_RESPONSES: usize = 1024;
 const MOST_BYTES: usize = 64 << 20;
+/// An item of this size, such as an image, counts once however many of a chat's responses have it.
+const LARGE_BYTES: usize = 16 << 10;
+/// What each of them counts for it besides. That bounds the time that counting takes.
+const SHARE_BYTES: usize = 1 << 10;
 
 /// JSON is kept as text, which takes a fraction of the memory and has a known size. Requests share its items.
 pub struct Stored {
@@ -18,7 +22,9 @@ pub struct Stored {
     input: Vec<Arc<str>>,
     /// With their ids.
     output: Vec<(String, Arc<str>)>,
+    /// Without the large items.
     bytes: usize,
+    large: Vec<Arc<str>>,
 }
 
 impl Stored {
@@ -40,16 +46,30 @@ impl Store {
         let id_of = |value: &Value| value["id"].as_str().unwrap_or_default().to_string();
         let output =
             response["output"].as_array().into_iter().flatten().map(|item| (id_of(item), item.to_string().into()));
-        let mut stored =
-            Stored { id: id_of(response), response: response.to_string(), input, output: output.collect(), bytes: 0 };
-        stored.bytes =
-            stored.response.len() + stored.items().map(|text| text.len() + 2 * size_of::<Arc<str>>()).sum::<usize>();
+        let mut stored = Stored {
+            id: id_of(response),
+            response: response.to_string(),
+            input,
+            output: output.collect(),
+            bytes: 0,
+            large: Vec::new(),
+        };
+        let own_bytes = |item: &Arc<str>| {
+            if item.len() < LARGE_BYTES { item.len() + 2 * size_of::<Arc<str>>() } else { SHARE_BYTES }
+        };
+        stored.bytes = stored.response.len() + stored.items().map(own_bytes).sum::<usize>();
+        stored.large = stored.items().filter(|item| item.len() >= LARGE_BYTES).cloned().collect();
         let mut kept = self.lock();
         kept.push_back(Arc::new(stored));
-        let mut bytes: usize = kept.iter().map(|stored| stored.bytes).sum();
-        while kept.len() > MOST_RESPONSES || bytes > MOST_BYTES {
-            bytes -= kept.pop_front().map_or(0, |oldest| oldest.bytes);
-        }
+        let mut counted = HashSet::new();
+        let mut bytes = 0;
+        let fits = |stored: &&Arc<Stored>| {
+            let uncounted = stored.large.iter().filter(|item| counted.insert(item.as_ptr()));
+            bytes += stored.bytes + uncounted.map(|item| item.len()).sum::<usize>();
+            bytes <= MOST_BYTES
+        };
+        let excess = kept.len() - kept.iter().rev().take(MOST_RESPONSES).take_while(fits).count();
+        kept.drain(..excess);
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Stored>> {
@@ -94,5 +114,13 @@ mod tests {
         assert_eq!(kept(["0", "1", "2"]), [true, false, true]);
         add(5001, MOST_BYTES / 2);
         assert_eq!(kept(["0", "5000", "5001"]), [true, false, true]);
+    }
+
+    #[test]
+    fn an_image_counts_once_for_all_the_turns_that_have_it() {
+        let store = Store::default();
+        let image: Arc<str> = " ".repeat(MOST_BYTES / 2).into();
+        (0..9).for_each(|id| store.insert(&json!({"id": id.to_string()}), vec![image.clone()]));
+        assert!(store.get("0").is_some());
     }
 }

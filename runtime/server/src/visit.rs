@@ -66,6 +66,11 @@ pub struct Share {
 impl Share {
     /// Call this before the memory is allocated.
     pub fn hold(&self, len_bytes: usize) -> Result<()> {
+        self.hold_or(len_bytes, "ask for fewer replies, tokens or log-probabilities, or stream them and keep reading")
+    }
+
+    /// The same, with the remedy for a request that needs too much by itself.
+    pub fn hold_or(&self, len_bytes: usize, remedy: &str) -> Result<()> {
         let own = self.held_bytes.fetch_add(len_bytes, Relaxed) + len_bytes;
         let all = self.pool.held_bytes.fetch_add(len_bytes, Relaxed) + len_bytes;
         if all <= self.pool.limit_bytes || own <= OWN_BYTES {
@@ -74,7 +79,6 @@ impl Share {
         self.release(len_bytes);
         let (limit, users) = (self.pool.limit_bytes >> 20, self.pool.users);
         Err(if own > self.pool.limit_bytes {
-            let remedy = "ask for fewer replies, tokens or log-probabilities, or stream them and keep reading";
             ApiError::invalid(format!("this request needs over the server's {limit} MiB for {users}; {remedy}"))
         } else {
             let message = format!("the {users} under way hold all {limit} MiB that they may; try again shortly");

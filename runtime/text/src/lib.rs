@@ -10,7 +10,10 @@ mod stop;
 mod tokenizer;
 mod vocabulary;
 
-pub use chat::{Chat, ChatError, ChatTemplate, Message, OWN_VARIABLES, Prompt, Role, ToolCall};
+pub use chat::{
+    Chat, ChatError, ChatTemplate, ImageFrame, ImagePlace, Message, OWN_VARIABLES, Prompt, Role, ToolCall, image_mark,
+    meet_at_image,
+};
 pub use format::ReplyFormat;
 pub use reply::{Callable, Demands, Part, ReplyParser, Thinking};
 pub use sample::{

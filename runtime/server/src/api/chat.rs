@@ -13,6 +13,7 @@ use super::{
     Call, Envelope, LOGPROB_BYTES, append, content, extend, finish_reason, logprob_entry, new_id, options, tools,
     unsupported,
 };
+use crate::album::Album;
 use crate::error::Result;
 use crate::fields::Field;
 use crate::job::{Conversation, Input};
@@ -31,7 +32,7 @@ pub fn read(body: &Field, service: &Service, _: &Visit) -> Result<Call> {
     if let Some(other) = body.get("modalities").items()?.iter().find(|modality| *modality.value != "text") {
         return Err(other.must_be("text"));
     }
-    let (conversation, custom_tools) = conversation(body)?;
+    let (conversation, custom_tools) = conversation(body, service.album())?;
     let mut job =
         options::job(body, Input::Chat(conversation.into()), MaxTokens { least: 1, usual: usize::MAX }, service)?;
     job.sampling.logprobs = options::logprobs(body)?;
@@ -44,9 +45,11 @@ pub fn read(body: &Field, service: &Service, _: &Visit) -> Result<Call> {
 }
 
 /// With the names of its custom tools.
-pub(super) fn conversation(body: &Field) -> Result<(Conversation, HashSet<String>)> {
-    let mut conversation = Conversation::default();
-    conversation.chat.messages = body.get("messages").some_items()?.iter().map(message).collect::<Result<_>>()?;
+pub(super) fn conversation(body: &Field, album: Album) -> Result<(Conversation, HashSet<String>)> {
+    let mut conversation = Conversation { album, ..Conversation::default() };
+    for field in body.get("messages").some_items()? {
+        conversation.chat.messages.push(message(&field, &mut conversation.album)?);
+    }
     let (mut toolbox, mut custom_tools) = (Toolbox::default(), HashSet::new());
     for tool in body.get("tools").items()? {
         let (details, is_custom) = details(&tool)?;
@@ -76,7 +79,7 @@ fn details<'a>(tool: &Field<'a>) -> Result<(Field<'a>, bool)> {
     }
 }
 
-fn message(field: &Field) -> Result<Message> {
+fn message(field: &Field, album: &mut Album) -> Result<Message> {
     let call = |call: &Field| {
         // Clients that join streamed pieces can leave any type here.
         let (function, custom) = (call.get("function"), call.get("custom"));
@@ -94,7 +97,7 @@ fn message(field: &Field) -> Result<Message> {
     Ok(Message {
         role,
         name: field.get("name").string()?.map(String::from),
-        content: content::text(&field.get("content").or(field.get("refusal")), role)?,
+        content: content::text(&field.get("content").or(field.get("refusal")), role, album)?,
         reasoning: field.first(&["reasoning_content", "reasoning", "thinking"]).string()?.map(String::from),
         tool_calls: field.get("tool_calls").items()?.iter().map(call).collect::<Result<_>>()?,
         tool_call_id: field.get("tool_call_id").string()?.map(String::from),

@@ -1,8 +1,9 @@
-//! Reads the text of messages, which each API lets clients divide into parts.
+//! Reads the text and the images of messages, which each API lets clients divide into parts.
 
 use serde_json::{Map, Value};
-use text::{Message, Role};
+use text::{Message, Role, meet_at_image};
 
+use crate::album::{Album, ONLY_BYTES};
 use crate::body::without_lone_surrogates;
 use crate::error::{ApiError, Result};
 use crate::fields::Field;
@@ -20,20 +21,24 @@ pub fn role(field: &Field) -> Result<Role> {
     }
 }
 
-/// A string, or parts that are joined by line breaks. Only an assistant or a tool may say nothing at all.
-pub fn text(content: &Field, role: Role) -> Result<String> {
+/// A string, or parts whose texts are joined by line breaks. Only an assistant or a tool may say nothing at all.
+pub fn text(content: &Field, role: Role, album: &mut Album) -> Result<String> {
     match content.value {
         Value::String(text) => Ok(text.clone()),
         Value::Null if matches!(role, Role::Assistant | Role::Tool) => Ok(String::new()),
-        Value::Array(_) => Ok(content.items()?.iter().map(|p| part(p, role)).collect::<Result<Vec<_>>>()?.join("\n")),
+        Value::Array(_) => content.items()?.iter().enumerate().try_fold(String::new(), |mut text, (index, next)| {
+            let next = part(next, role, album)?;
+            text.extend([if index == 0 || meet_at_image(&text, &next) { "" } else { "\n" }, &next]);
+            Ok(text)
+        }),
         _ => Err(content.must_be("a string or an array of parts")),
     }
 }
 
-pub fn part(part: &Field, role: Role) -> Result<String> {
-    let titled = |content: Field, headings: &[&str]| {
+pub fn part(part: &Field, role: Role, album: &mut Album) -> Result<String> {
+    let mut titled = |content: Field, headings: &[&str]| {
         let headings = headings.iter().filter_map(|&key| part.value[key].as_str().map(String::from));
-        Ok(headings.chain([text(&content, role)?]).collect::<Vec<_>>().join("\n"))
+        Ok(headings.chain([text(&content, role, album)?]).collect::<Vec<_>>().join("\n"))
     };
     let text = match part.get("type").required_string()? {
         "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.get("text").required_string(),
@@ -42,17 +47,47 @@ pub fn part(part: &Field, role: Role) -> Result<String> {
             return titled(part.get("source").get("content").or(part.get("source").get("data")), &["title", "context"]);
         }
         "search_result" => return titled(part.get("content"), &["title", "source"]),
-        _ if role == Role::Tool => {
-            tracing::warn!("part of a tool's result is not text; the model is told that it was left out");
-            Ok(OMITTED)
-        }
+        "image" | "image_url" | "input_image" => return image(part, role, album),
+        _ if role == Role::Tool => return Ok(omitted()),
         kind => Err(unsupported(part, kind)),
     };
     text.map(String::from)
 }
 
+/// Gives the mark of an image, which is a part in any API's form, or Ollama's plain base64.
+pub fn image(part: &Field, role: Role, album: &mut Album) -> Result<String> {
+    let refusal =
+        |problem: &str| part.error(format_args!("is an image, but {problem}")).with_code("unsupported_parameter");
+    match (album.can_see(), role) {
+        (false, Role::Tool) => return Ok(omitted()),
+        (false, _) => {
+            return Err(refusal(
+                "this model reads only text; leave it out, or compile the model with its encoder of images (--mmproj FILE)",
+            ));
+        }
+        (true, Role::System | Role::Assistant) => {
+            return Err(refusal("only a user's message or a tool's result can have one; move it there"));
+        }
+        (true, Role::User | Role::Tool) => {}
+    }
+    let source = part.get("source");
+    let url = part.get("image_url").get("url").or(part.get("image_url"));
+    match part.value {
+        Value::String(_) => album.add(part),
+        _ if source.value["type"] == "base64" => album.add(&source.get("data")),
+        _ if url.value.as_str().is_some_and(|url| url.starts_with("data:")) => album.add(&url),
+        _ if source.exists() => Err(source.error(format_args!("must have the type \"base64\"; {ONLY_BYTES}"))),
+        _ => Err(url.error(format_args!("must be data:image/TYPE;base64,BYTES; {ONLY_BYTES}"))),
+    }
+}
+
+fn omitted() -> String {
+    tracing::warn!("the model cannot read part of a tool's result, and is told that it was left out");
+    OMITTED.into()
+}
+
 pub fn unsupported(part: &Field, kind: &str) -> ApiError {
-    part.error(format_args!("has the type {kind:?}, but this model reads only text; leave it out"))
+    part.error(format_args!("has the type {kind:?}, which this model cannot read; leave it out"))
         .with_code("unsupported_parameter")
 }
 
@@ -96,7 +131,7 @@ pub fn assistant_turn(messages: &mut Vec<Message>) -> &mut Message {
 
 /// Adds a line to `text`.
 pub fn join(text: &mut String, more: &str) {
-    text.push_str(if text.is_empty() || more.is_empty() { "" } else { "\n" });
+    text.push_str(if text.is_empty() || more.is_empty() || meet_at_image(text, more) { "" } else { "\n" });
     text.push_str(more);
 }
 

@@ -16,6 +16,7 @@ mod toolbox;
 mod tools;
 mod unsupported;
 
+use engine::Task;
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::{Value, json};
 
@@ -39,10 +40,15 @@ fn new_id(prefix: &str) -> String {
 /// It has OpenAI's fields, Anthropic's, and the context's size under each name that clients look for.
 pub fn model(entry: &Entry, site: &Site) -> Value {
     let (name, context) = (&entry.about().name, entry.context());
+    let task = match entry.about().task {
+        Task::Generate => "generate",
+        Task::Rank { .. } => "rank",
+        _ => "embed",
+    };
     json!({
         "id": name, "object": "model", "created": site.common.started_at, "owned_by": "powerinfer",
         "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active",
-        "context_length": context, "max_model_len": context, "max_input_tokens": context,
+        "context_length": context, "max_model_len": context, "max_input_tokens": context, "task": task,
     })
 }
 

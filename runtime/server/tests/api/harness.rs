@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use engine::{Limits, Row, StepError, Stepper};
+use engine::{Limits, Row, Seen, StepError, Stepper};
+use images::{Optics, Picture};
 use powerinfer_server::{About, Options, Parts, Server};
 use serde_json::{Value, json};
 use text::{Encoding, TokenType, Tokenizer, Vocabulary};
@@ -57,6 +58,9 @@ pub struct Stage {
     pub loads: AtomicUsize,
     pub lacks_gpu_memory: Mutex<Option<Box<dyn Fn() -> bool + Send>>>,
     pub fault: Mutex<Option<String>>,
+    optics: Option<Optics>,
+    /// The first pixel of each picture that was encoded.
+    pub encoded: Mutex<Vec<[u8; 3]>>,
 }
 
 struct Model {
@@ -79,6 +83,15 @@ impl Stepper for Model {
             long_rows: 64,
             long_above: 64,
         }
+    }
+
+    fn optics(&self) -> Option<&Optics> {
+        self.stage.optics.as_ref()
+    }
+
+    fn see(&mut self, picture: &Picture) -> Result<Seen, StepError> {
+        self.stage.encoded.lock().unwrap().extend(picture.rgb().first_chunk());
+        Ok(Seen { grid: picture.grid(self.optics().unwrap()), floats: Vec::new() })
     }
 
     fn step(&mut self, rows: &[Row], pages: &[&[u32]], logits: &mut dyn FnMut(usize, &[f32])) -> Result<(), StepError> {
@@ -166,7 +179,7 @@ pub fn about(name: &str) -> About {
 }
 
 pub fn model(about: About, vocabulary: &Vocabulary, parallel: usize) -> (powerinfer_server::Model, Arc<Stage>) {
-    let stage = Arc::new(Stage::default());
+    let stage = Arc::new(Stage { optics: about.images.clone(), ..Stage::default() });
     let parts = Box::new(Scripted { vocabulary: vocabulary.clone(), stage: stage.clone() });
     (powerinfer_server::Model { about, parts, parallel, disk_cache: None }, stage)
 }

@@ -6,6 +6,7 @@ mod embeddings;
 mod families;
 mod formats;
 mod harness;
+mod images;
 mod limits;
 mod llama;
 mod models;

@@ -139,7 +139,7 @@ fn bad_requests_are_refused_by_name() {
     for body in ["", "[]", "{\"messages\": [", &"[".repeat(100_000)] {
         assert_eq!(client.send("POST", CHAT, &[], body).json()["error"]["type"], "invalid_request_error");
     }
-    assert_eq!(client.send("POST", CHAT, &[], &" ".repeat(32 << 20)).status, 413);
+    assert_eq!(client.send("POST", CHAT, &[], &" ".repeat(33 << 20)).status, 413);
     assert_eq!((client.get("/v1/nothing").status, client.get(CHAT).status), (404, 405));
 }
 

@@ -33,6 +33,7 @@ pub struct Message {
     pub role: Role,
     /// The speaker, or the tool whose result this is.
     pub name: Option<String>,
+    /// An image is its [`image_mark`](super::image_mark) here.
     pub content: String,
     pub reasoning: Option<String>,
     pub tool_calls: Vec<ToolCall>,

@@ -4,6 +4,7 @@ mod context;
 mod conversation;
 mod detect;
 mod escape;
+mod image;
 mod jinja;
 mod outline;
 mod prompt;
@@ -16,9 +17,11 @@ use std::sync::Arc;
 pub use context::OWN_VARIABLES;
 pub use conversation::{Chat, Message, Role, ToolCall};
 use detect::Habits;
+use image::ImageForm;
+pub use image::{image_mark, meet_at_image};
 use jinja::Template;
 use outline::Outline;
-pub use prompt::Prompt;
+pub use prompt::{ImageFrame, ImagePlace, Prompt};
 use repair::{Arranged, Repair, arrange};
 use serde_json::{Map, Value};
 
@@ -32,6 +35,8 @@ pub enum ChatError {
         "the chat template leaves the user's message out; give --chat-template a Jinja file that writes `messages`"
     )]
     DropsMessages,
+    #[error("the chat template does not write each image once; replace it with --chat-template FILE")]
+    DropsImages,
     #[error("this model has no chat template; give one with --chat-template FILE, or use plain text completion")]
     NoTemplate,
     #[error("the chat template does not work ({0}); replace it with --chat-template FILE")]
@@ -71,6 +76,8 @@ pub struct ChatTemplate {
     with_tools: Option<Template>,
     habits: Habits,
     call_token: Option<u32>,
+    /// Absent if the template knows only text. Images then pass through it as text.
+    image_form: Option<ImageForm>,
 }
 
 impl ChatTemplate {
@@ -84,6 +91,7 @@ impl ChatTemplate {
             with_tools: with_tools.map(Template::compile).transpose()?,
             habits: Habits::PLAIN,
             call_token: None,
+            image_form: None,
             tokenizer: tokenizer.clone(),
         };
         // One that refuses this may still work with a request's variables.
@@ -98,6 +106,13 @@ impl ChatTemplate {
         let open = Some(template.format().calls.open).filter(|open| template.knows_tools() && !open.is_empty());
         template.call_token =
             open.and_then(|open| vocabulary.tokens.iter().position(|token| token == open)).map(|id| id as u32);
+        template.image_form = ImageForm::of(|role, content| {
+            let last = messages.iter().position(|message| message.role == role)?;
+            let arranged = arrange(&messages[..=last], &[], &[Repair::EmptyFields], template.habits);
+            let mut context = context::context(&arranged, &Map::new(), template.habits, &tokenizer);
+            context["messages"][last]["content"] = content;
+            template.plain.render(&context).ok()
+        });
         Ok(template)
     }
 
@@ -160,7 +175,16 @@ impl ChatTemplate {
     fn run(&self, arranged: &Arranged, variables: &Map<String, Value>) -> Result<String, ChatError> {
         let has_tools = arranged.tools.as_ref().is_some_and(|tools| !tools.is_empty());
         let template = self.with_tools.as_ref().filter(|_| has_tools).unwrap_or(&self.plain);
-        Ok(template.render(&context::context(arranged, variables, self.habits, &self.tokenizer))?)
+        let whole = || context::context(arranged, variables, self.habits, &self.tokenizer);
+        let mut context = whole();
+        let Some(form) = &self.image_form else { return Ok(template.render(&context)?) };
+        let images = form.divide(&arranged.messages, &mut context["messages"]);
+        let written = template.render(&context)?;
+        if images.is_empty() {
+            return Ok(written);
+        }
+        // Where a vocabulary has no token for the template's image, a message can spell one more.
+        form.marked(&written, &images).map_or_else(|| Ok(template.render(&whole())?), Ok)
     }
 
     /// As [`Self::run`], but a refusal is `None`.

@@ -1,8 +1,10 @@
 //! A prompt's text, and where it leaves the model.
 
+use std::ops::Range;
+
 use super::conversation::Chat;
 use super::detect::Habits;
-use super::escape;
+use super::{ChatError, escape, image};
 use crate::format::marks::harmony::PREAMBLE;
 use crate::format::{Frame, ReplyFormat, Thought};
 use crate::reply::{Quotation, Thinking};
@@ -15,6 +17,23 @@ pub struct Prompt {
     pub is_continued: bool,
     /// Where those words leave the answer.
     pub(super) quotation: Quotation,
+}
+
+/// What a model's processor makes of each image.
+#[derive(Clone, Copy)]
+pub struct ImageFrame<'a> {
+    /// Fills the image's positions, if the vocabulary has it.
+    pub placeholder: &'a str,
+    /// The text before and after those, with its special tokens.
+    pub around: &'a [String; 2],
+}
+
+/// Where an image lies among a prompt's tokens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ImagePlace {
+    /// The index in its mark.
+    pub image: usize,
+    pub positions: Range<usize>,
 }
 
 impl Prompt {
@@ -70,6 +89,34 @@ impl Prompt {
     /// Special-token spellings in the messages stay text.
     pub fn tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
         tokenizer.encode_restoring(&self.text, escape::restore)
+    }
+
+    /// The same for a chat with images, which take so many tokens each. Their places come in the prompt's order.
+    pub fn tokens_with_images(
+        &self,
+        tokenizer: &Tokenizer,
+        frame: ImageFrame<'_>,
+        lengths: &[usize],
+    ) -> Result<(Vec<u32>, Vec<ImagePlace>), ChatError> {
+        let filler = match tokenizer.encode(frame.placeholder, Encoding { bos: false, special: true })[..] {
+            [token] => token,
+            _ => 0,
+        };
+        let [open, close] = frame.around.each_ref().map(String::as_str);
+        let mut unplaced: Vec<Option<usize>> = lengths.iter().copied().map(Some).collect();
+        let mut tokens = Vec::new();
+        let mut places = Vec::new();
+        for (run, image) in image::runs(&self.text) {
+            let is_first = places.is_empty();
+            let framed = [if is_first { "" } else { close }, run, if image.is_some() { open } else { "" }].concat();
+            let encoded = tokenizer.encode_restoring(&framed, escape::restore).into_iter();
+            tokens.extend(encoded.skip_while(|&id| !is_first && Some(id) == tokenizer.vocabulary().bos));
+            let Some(image) = image else { continue };
+            let length = unplaced.get_mut(image).and_then(Option::take).ok_or(ChatError::DropsImages)?;
+            places.push(ImagePlace { image, positions: tokens.len()..tokens.len() + length });
+            tokens.resize(tokens.len() + length, filler);
+        }
+        if places.len() == lengths.len() { Ok((tokens, places)) } else { Err(ChatError::DropsImages) }
     }
 }
 

@@ -114,7 +114,7 @@ pub fn props(service: &Service) -> Value {
         "default_generation_settings": {"n_ctx": status.context, "params": settings(&service.usual_sampling())},
         "total_slots": service.model.parallel,
         "model_alias": service.name(), "model_path": service.name(),
-        "modalities": {"vision": false, "audio": false},
+        "modalities": {"vision": service.model.about.images.is_some(), "audio": false},
         "chat_template": service.template_source(), "bos_token": name(vocabulary.bos), "eos_token": name(vocabulary.eos),
         "build_info": concat!("PowerInfer ", env!("CARGO_PKG_VERSION")),
         "is_sleeping": !status.is_loaded,

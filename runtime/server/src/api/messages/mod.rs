@@ -10,6 +10,7 @@ use super::options::MaxTokens;
 use super::toolbox::Toolbox;
 use super::tools::Tool;
 use super::{Call, content, options, tools, unsupported};
+use crate::album::Album;
 use crate::error::Result;
 use crate::fields::Field;
 use crate::job::{Conversation, Input, ToolNeed};
@@ -35,14 +36,18 @@ pub fn read(body: &Field, service: &Service, _: &Visit) -> Result<Call> {
 }
 
 pub fn count_tokens(body: &Field, service: &Service) -> Result<Value> {
-    Ok(json!({"input_tokens": service.prompt(&mut conversation(body, service)?)?.tokens(&service.tokenizer).len()}))
+    let mut conversation = conversation(body, service)?;
+    let prompt = service.prompt(&mut conversation)?;
+    Ok(json!({"input_tokens": conversation.album.count(&prompt, &service.tokenizer)?}))
 }
 
 fn conversation(body: &Field, service: &Service) -> Result<Conversation> {
-    let (mut conversation, mut toolbox) = (Conversation::default(), toolbox(&body.get("tools").items()?)?);
+    let mut conversation = Conversation { album: service.album(), ..Conversation::default() };
+    let mut toolbox = toolbox(&body.get("tools").items()?)?;
+    let album = &mut conversation.album;
     let messages = &mut conversation.chat.messages;
     if body.get("system").exists() {
-        messages.push(Message::new(Role::System, content::text(&body.get("system"), Role::System)?));
+        messages.push(Message::new(Role::System, content::text(&body.get("system"), Role::System, album)?));
     }
     let turns = body.get("messages").some_items()?;
     let last_user = turns.iter().rposition(|turn| turn.value["role"] == "user");
@@ -52,7 +57,7 @@ fn conversation(body: &Field, service: &Service) -> Result<Conversation> {
             Some("next_user_message") => Some(index) < last_user,
             Some(_) => return Err(turn.get("clear_at").must_be("never or next_user_message")),
         };
-        add_message(turn, is_cleared, messages, &mut toolbox)?;
+        add_message(turn, is_cleared, messages, &mut toolbox, album)?;
     }
     if let Some(begun) = messages.pop_if(|last| last.role == Role::Assistant && last.tool_calls.is_empty()) {
         conversation.chat.continue_from(begun);
@@ -122,15 +127,15 @@ fn change_tools(block: &Field, toolbox: &mut Toolbox) -> Result<String> {
 }
 
 /// A search's result names the tools that it found, and those are loaded.
-fn tool_result(block: &Field, toolbox: &mut Toolbox) -> Result<Message> {
+fn tool_result(block: &Field, toolbox: &mut Toolbox, album: &mut Album) -> Result<Message> {
     let parts = block.get("content");
     let read = |part: &Field| match part.value["type"].as_str() {
         Some("tool_reference") => toolbox.load(part.get("tool_name").required_string()?),
-        _ => content::part(part, Role::Tool),
+        _ => content::part(part, Role::Tool, album),
     };
     let mut text = match parts.value.is_array() {
         true => content::lines(parts.items()?.iter().map(read))?,
-        false => content::text(&parts, Role::Tool)?,
+        false => content::text(&parts, Role::Tool, album)?,
     };
     if block.get("is_error").boolean()? == Some(true) {
         text.insert_str(0, "Error: ");
@@ -139,7 +144,13 @@ fn tool_result(block: &Field, toolbox: &mut Toolbox) -> Result<Message> {
 }
 
 /// The text of a message that `is_cleared` is left out, but its changes to the tools hold.
-fn add_message(message: &Field, is_cleared: bool, messages: &mut Vec<Message>, toolbox: &mut Toolbox) -> Result<()> {
+fn add_message(
+    message: &Field,
+    is_cleared: bool,
+    messages: &mut Vec<Message>,
+    toolbox: &mut Toolbox,
+    album: &mut Album,
+) -> Result<()> {
     let (role, blocks) = (content::role(&message.get("role"))?, message.get("content"));
     // Neighbouring turns of one role are one turn.
     let say = |messages: &mut Vec<Message>, text: &str| match messages.last_mut().filter(|last| last.role == role) {
@@ -152,7 +163,7 @@ fn add_message(message: &Field, is_cleared: bool, messages: &mut Vec<Message>, t
     };
     // A system message may bring only settings.
     if !blocks.value.is_array() && (blocks.exists() || role != Role::System) {
-        say(messages, &content::text(&blocks, role)?);
+        say(messages, &content::text(&blocks, role, album)?);
         return Ok(());
     }
     for block in blocks.items()? {
@@ -166,7 +177,7 @@ fn add_message(message: &Field, is_cleared: bool, messages: &mut Vec<Message>, t
                 name: block.get("name").required_string()?.into(),
                 arguments: content::arguments(&block.get("input"))?,
             }),
-            ("tool_result", Role::User) => messages.push(tool_result(&block, toolbox)?),
+            ("tool_result", Role::User) => messages.push(tool_result(&block, toolbox, album)?),
             ("tool_addition" | "tool_removal", _) => content::note(messages, change_tools(&block, toolbox)?),
             // Another vendor's model left these, and only it can read them.
             ("redacted_thinking" | "fallback", Role::Assistant) => {}
@@ -175,7 +186,7 @@ fn add_message(message: &Field, is_cleared: bool, messages: &mut Vec<Message>, t
             {
                 tools::skip_hosted(kind);
             }
-            _ => say(messages, &content::part(&block, role)?),
+            _ => say(messages, &content::part(&block, role, album)?),
         }
     }
     Ok(())

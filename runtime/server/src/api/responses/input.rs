@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use text::{Message, Role, ToolCall};
 
 use super::offers::{Offers, SEARCH, called_name};
+use crate::album::Album;
 use crate::api::{content, tools};
 use crate::error::Result;
 use crate::fields::Field;
@@ -18,6 +19,7 @@ const REFERRED_LIMIT_MIB: usize = 16;
 #[derive(Default)]
 pub struct History {
     pub messages: Vec<Message>,
+    pub album: Album,
     pub offers: Offers,
     /// The `reasoning` and `text` of the last `configuration_update` to set each.
     pub settings: Value,
@@ -64,12 +66,12 @@ impl History {
     }
 
     fn add_item(&mut self, item: &Field) -> Result<()> {
-        let Self { messages, offers, .. } = self;
+        let Self { messages, album, offers, .. } = self;
         let is_hosted = item.value["execution"] == "server";
         match item.get("type").string()?.unwrap_or("message") {
             "message" => {
                 let role = content::role(&item.get("role"))?;
-                let text = content::text(&item.get("content"), role)?;
+                let text = content::text(&item.get("content"), role, album)?;
                 match role {
                     Role::Assistant => content::join(&mut content::assistant_turn(messages).content, &text),
                     _ => messages.push(Message::new(role, text)),
@@ -79,15 +81,16 @@ impl History {
                 // Codex calls what our own model wrote for another agent encrypted, but nothing has encrypted it.
                 let read = |part: &Field| match part.get("encrypted_content").string()? {
                     Some(text) => Ok(text.into()),
-                    None => content::part(part, Role::User),
+                    None => content::part(part, Role::User, album),
                 };
                 let author = item.get("author").string()?.map(|author| Ok(format!("From {author}:")));
                 let parts = item.get("content").items()?;
                 content::aside(messages, &content::lines(author.into_iter().chain(parts.iter().map(read)))?);
             }
             "reasoning" => {
-                let whole = content::text(&item.get("content"), Role::Assistant)?;
-                let text = if whole.is_empty() { content::text(&item.get("summary"), Role::Assistant)? } else { whole };
+                let whole = content::text(&item.get("content"), Role::Assistant, album)?;
+                let text =
+                    if whole.is_empty() { content::text(&item.get("summary"), Role::Assistant, album)? } else { whole };
                 if !text.is_empty() {
                     content::join(content::assistant_turn(messages).reasoning.get_or_insert_default(), &text);
                 }
@@ -102,7 +105,7 @@ impl History {
                 content::assistant_turn(messages).tool_calls.push(call);
             }
             "function_call_output" | "custom_tool_call_output" => {
-                let text = content::text(&item.get("output"), Role::Tool)?;
+                let text = content::text(&item.get("output"), Role::Tool, album)?;
                 messages.push(content::tool_result(&item.get("call_id"), text)?);
             }
             "tool_search_output" if !is_hosted => {

@@ -25,12 +25,14 @@ pub fn read(body: &Field, service: &Service, _: &Visit) -> Result<Call> {
     body.get("prompt").refuse("send the prompt's text in `instructions`")?;
     body.get("background").refuse("wait for the response, or stream it")?;
     let mut history = History::default();
+    history.album = service.album();
     history.messages.extend(body.get("instructions").string()?.map(|text| Message::new(Role::System, text)));
     history.offers.offer(&body.get("tools").items()?)?;
     let input = history.add_input(body, &service.common.responses)?;
     let is_stored = body.get("store").boolean()?.unwrap_or(true);
 
-    let (mut conversation, History { messages, offers, settings, .. }) = (Conversation::default(), history);
+    let History { messages, album, offers, settings, .. } = history;
+    let mut conversation = Conversation { album, ..Conversation::default() };
     let setting = |key: &str| Field::root(&settings).get(key).or(body.get(key));
     conversation.chat.messages = messages;
     tools::choose(body, &mut conversation.tool_use, offers.chooser())?;

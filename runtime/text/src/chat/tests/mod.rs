@@ -1,6 +1,7 @@
 //! Checks prompts against small templates.
 
 mod families;
+mod images;
 mod real;
 
 use serde_json::json;

@@ -1,9 +1,10 @@
 // Runs the chat page. The messages on screen are always those that the next request sends.
 
+import * as images from "./images.js";
 import * as saved from "./saved.js";
 import * as server from "./server.js";
 import * as settings from "./settings.js";
-import { Answer, add, addButton, addQuestion, byId } from "./view.js";
+import { Answer, add, addButton, addQuestion, byId, showImages } from "./view.js";
 
 const box = byId("prompt", HTMLTextAreaElement);
 const list = byId("messages", HTMLElement);
@@ -13,6 +14,7 @@ const composer = byId("composer", HTMLFormElement);
 const stop = byId("stop", HTMLButtonElement);
 const login = byId("login", HTMLFormElement);
 const key = byId("key", HTMLInputElement);
+const files = byId("files", HTMLInputElement);
 
 let chat = saved.chat(location.hash.slice(1) || String(saved.read("open"))) ?? saved.newChat();
 /**
@@ -20,6 +22,11 @@ let chat = saved.chat(location.hash.slice(1) || String(saved.read("open"))) ?? s
  * @type {{messages: saved.Message[], end: (problem?: unknown) => void} | null}
  */
 let running = null;
+/**
+ * The images that go with what is in the box.
+ * @type {string[]}
+ */
+let attached = [];
 
 /** @param {unknown} problem Null clears it. */
 function report(problem) {
@@ -38,11 +45,42 @@ function save() {
   report(new Error("The browser has no room to keep this chat, so a reload would lose it. Delete some old chats."));
 }
 
+function saveDraft() {
+  if (running) return;
+  chat.draft = box.value;
+  chat.attached = attached;
+  save();
+}
+
+/** @param {string[]} keys */
+function setAttached(keys) {
+  attached = keys;
+  showImages(byId("attached", HTMLElement), keys, (left, removed) => {
+    attached = left;
+    saveDraft();
+    if (!chat.messages.some((message) => message.images?.includes(removed))) images.remove(removed);
+  });
+}
+
+/** @param {File[]} chosen */
+async function attach(chosen) {
+  if (!settings.canSee()) return report(new Error("This model reads no images. Choose one that does."));
+  report(null);
+  const { id } = chat;
+  for (const file of chosen) {
+    const key = await images.add(id, file, report).catch(report);
+    if (!key) continue;
+    if (chat.id !== id) return images.remove(key);
+    setAttached([...attached, key]);
+    saveDraft();
+  }
+}
+
 function showChats() {
   const chats = byId("chats", HTMLElement);
   chats.replaceChildren();
   for (const other of saved.chats()) {
-    const title = (other.messages[0]?.content ?? other.draft).slice(0, 80);
+    const title = (other.messages[0]?.content ?? other.draft).slice(0, 80) || "Image";
     const item = add(chats, "li");
     item.ariaCurrent = other.id === chat.id ? "true" : null;
     addButton(item, title, () => open(other.id), "title");
@@ -50,6 +88,7 @@ function showChats() {
       if (!confirm(`Delete the chat "${title}"?`)) return;
       if (other.id === chat.id) open(null);
       saved.remove(other.id);
+      images.removeAll(other.id);
       showChats();
     };
     addButton(item, "×", remove).ariaLabel = "Delete chat";
@@ -61,8 +100,8 @@ function show() {
   const messages = running?.messages ?? chat.messages;
   list.replaceChildren();
   const answers = messages.map((message, index) => {
-    if (message.role === "user") return addQuestion(list, message, (text) => ask(index, text));
-    const retry = () => ask(index - 1, messages[index - 1].content);
+    if (message.role === "user") return addQuestion(list, message, (text, shown) => ask(index, text, shown));
+    const retry = () => ask(index - 1, messages[index - 1].content, messages[index - 1].images ?? []);
     return new Answer(list, message, index === messages.length - 1 ? retry : null);
   });
   showState();
@@ -88,6 +127,7 @@ function open(id) {
   saved.write("open", chat.id);
   history.replaceState(null, "", `#${chat.id}`);
   box.value = chat.draft;
+  setAttached(chat.attached ?? []);
   if (chat.model) settings.choose(chat.model);
   showMenu(false);
   show();
@@ -98,14 +138,15 @@ function open(id) {
  * failure, a stop or a reload leaves it as it was, and the question goes back into the box.
  * @param {number} kept
  * @param {string} question
+ * @param {string[]} shown Its images.
  */
-async function ask(kept, question) {
+async function ask(kept, question, shown) {
   if (running) return;
   /** @type {saved.Message} */
   const answer = { role: "assistant", content: "", note: "Waiting for the model…" };
   /** @type {saved.Message[]} */
-  const asked = [...chat.messages.slice(0, kept), { role: "user", content: question }];
-  const isNew = chat.messages[kept]?.content !== question;
+  const asked = [...chat.messages.slice(0, kept), { role: "user", content: question, images: shown }];
+  const isNew = chat.messages[kept]?.content !== question || String(chat.messages[kept].images ?? []) !== String(shown);
   const controller = new AbortController();
   const messages = [...asked, answer];
   /** @param {unknown} [problem] */
@@ -123,10 +164,10 @@ async function ask(kept, question) {
       view?.update();
     } else if (isNew) {
       box.value = [question, box.value].filter((text) => text).join("\n\n");
+      setAttached([...new Set([...shown, ...attached])]);
     }
-    chat.draft = box.value;
     if (problem) report(problem);
-    save();
+    saveDraft();
     if (isKept) showState();
     else show();
   };
@@ -172,9 +213,11 @@ async function receive(request, answer, signal, onChange) {
 composer.addEventListener("submit", (event) => {
   event.preventDefault();
   const question = box.value;
-  if (running || !question.trim()) return;
+  const shown = attached;
+  if (running || (!question.trim() && shown.length === 0)) return;
   box.value = "";
-  ask(chat.messages.length, question);
+  setAttached([]);
+  ask(chat.messages.length, question, shown);
 });
 // The question may be back in the box before a double click's second click.
 byId("send", HTMLButtonElement).addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
@@ -184,11 +227,24 @@ box.addEventListener("keydown", (event) => {
   event.preventDefault();
   composer.requestSubmit();
 });
-box.oninput = () => {
-  if (running) return;
-  chat.draft = box.value;
-  save();
+box.oninput = saveDraft;
+byId("attach", HTMLButtonElement).onclick = () => files.click();
+files.onchange = () => {
+  attach([...(files.files ?? [])]);
+  files.value = "";
 };
+box.addEventListener("paste", ({ clipboardData }) => {
+  // Office programs put a picture of the text beside the text.
+  const isText = clipboardData?.types.includes("text/plain") && clipboardData.types.includes("text/html");
+  if (clipboardData?.files.length && !isText) attach([...clipboardData.files]);
+});
+// The browser would otherwise leave the page for the file.
+addEventListener("dragover", (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault());
+addEventListener("drop", (event) => {
+  if (!event.dataTransfer?.files.length) return;
+  event.preventDefault();
+  attach([...event.dataTransfer.files]);
+});
 login.addEventListener("submit", (event) => {
   event.preventDefault();
   server.setKey(key.value);
@@ -207,7 +263,7 @@ addEventListener("pagehide", () => running?.end());
 addEventListener("storage", () => {
   const newer = saved.chat(chat.id);
   if (running || !newer || newer.changed === chat.changed) return showChats();
-  chat = { ...newer, draft: box.value };
+  chat = { ...newer, draft: box.value, attached };
   show();
 });
 

@@ -9,10 +9,11 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// Each with its path and its type.
-const FILES: [(&str, &str, &str); 7] = [
+const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/chat.css", "text/css; charset=utf-8", include_str!("chat.css")),
     ("/chat.js", SCRIPT, include_str!("chat.js")),
+    ("/images.js", SCRIPT, include_str!("images.js")),
     ("/saved.js", SCRIPT, include_str!("saved.js")),
     ("/server.js", SCRIPT, include_str!("server.js")),
     ("/settings.js", SCRIPT, include_str!("settings.js")),

@@ -1,8 +1,9 @@
 // Keeps chats and settings in the browser. Each chat has a key of its own, so tabs do not overwrite each other's.
 
 /**
- * @typedef {{role: "user" | "assistant", content: string, reasoning?: string, note?: string}} Message
- * @typedef {{id: string, changed: number, messages: Message[], draft: string, model?: string}} Chat
+ * @typedef {{role: "user" | "assistant", content: string, images?: string[], reasoning?: string,
+ *   note?: string}} Message
+ * @typedef {{id: string, changed: number, messages: Message[], draft: string, attached?: string[], model?: string}} Chat
  */
 
 const PREFIX = "powerinfer.";
@@ -60,7 +61,7 @@ export function chats() {
 
 /** @param {Chat} chat */
 export function save(chat) {
-  return write(CHAT + chat.id, chat.messages.length > 0 || chat.draft ? chat : null);
+  return write(CHAT + chat.id, chat.messages.length > 0 || chat.draft || chat.attached?.length ? chat : null);
 }
 
 /** @param {string} id */

@@ -3,7 +3,8 @@
 /**
  * @typedef {{choices: {delta: {content?: string, reasoning_content?: string}, finish_reason?: string}[],
  *   usage?: {completion_tokens: number}, error?: {message: string}}} Chunk
- * @typedef {{thinking: boolean | null, default_generation_settings: {params: Record<string, number>}}} Props
+ * @typedef {{thinking: boolean | null, modalities: {vision: boolean},
+ *   default_generation_settings: {params: Record<string, number>}}} Props
  */
 
 const UNREACHABLE = "The server does not answer. Check that it is still running, then try again.";
@@ -51,11 +52,14 @@ async function call(path, body, signal) {
   return response;
 }
 
-/** @returns {Promise<string[]>} */
+/**
+ * Those that can chat.
+ * @returns {Promise<string[]>}
+ */
 export async function models() {
-  /** @type {{data: {id: string}[]}} */
+  /** @type {{data: {id: string, task: string}[]}} */
   const list = await (await call("v1/models")).json();
-  return list.data.map((model) => model.id);
+  return list.data.filter((model) => model.task === "generate").map((model) => model.id);
 }
 
 /**

@@ -1,5 +1,6 @@
 // Holds what a request has beside the chat's messages: the model, thinking, the system prompt and the sampling.
 
+import * as images from "./images.js";
 import * as saved from "./saved.js";
 import * as server from "./server.js";
 import { byId } from "./view.js";
@@ -7,6 +8,7 @@ import { byId } from "./view.js";
 const model = byId("model", HTMLSelectElement);
 const think = byId("think", HTMLInputElement);
 const thinking = byId("thinking", HTMLElement);
+const attach = byId("attach", HTMLButtonElement);
 const dialog = byId("settings", HTMLDialogElement);
 const form = byId("settings-form", HTMLFormElement);
 const numbers = [...form.querySelectorAll("input")];
@@ -27,9 +29,11 @@ function change(changes) {
 export async function refresh() {
   const names = await server.models();
   model.replaceChildren(...names.map((name) => new Option(name, name, false, name === stated.model)));
+  if (names.length === 0) throw new Error("This server's models only embed or rank, so there is none to chat with.");
   const asked = model.value;
   const props = await server.props(asked);
   if (asked !== model.value) return;
+  attach.hidden = !props.modalities.vision;
   thinking.hidden = props.thinking === null;
   think.checked = stated.think ? stated.think === "on" : props.thinking === true;
   const usual = props.default_generation_settings.params;
@@ -42,6 +46,10 @@ export function chosen() {
   return model.value;
 }
 
+export function canSee() {
+  return !attach.hidden;
+}
+
 /** @param {string} name Passed over if the server has no such model. */
 export function choose(name) {
   if (model.length === 0) change({ model: name });
@@ -50,11 +58,18 @@ export function choose(name) {
   model.dispatchEvent(new Event("change"));
 }
 
+/** @param {saved.Message} message */
+async function turn({ role, content, images: keys = [], reasoning }) {
+  const shown = (await Promise.all(keys.map(images.url))).map((url) => ({ type: "image_url", image_url: { url } }));
+  const parts = [...shown, { type: "text", text: content }];
+  return { role, content: shown.length > 0 ? parts : content, reasoning_content: reasoning };
+}
+
 /** @param {saved.Message[]} messages */
 export async function request(messages) {
   if (!model.value) await refresh();
   const given = numbers.filter(({ name }) => stated[name]).map(({ name }) => [name, Number(stated[name])]);
-  const turns = messages.map(({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning }));
+  const turns = await Promise.all(messages.map(turn));
   return {
     model: model.value,
     messages: stated.system?.trim() ? [{ role: "system", content: stated.system }, ...turns] : turns,

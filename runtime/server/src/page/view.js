@@ -1,5 +1,6 @@
 // Draws messages. What a person or a model writes goes into text nodes, or through the server's sanitiser.
 
+import * as images from "./images.js";
 import * as server from "./server.js";
 
 /** @typedef {import("./saved.js").Message} Message */
@@ -76,14 +77,40 @@ function following(change) {
 }
 
 /**
+ * @param {Element} strip
+ * @param {string[]} keys
+ * @param {(left: string[], removed: string) => unknown} [onRemove] Gives each a button that removes it.
+ */
+export function showImages(strip, keys, onRemove) {
+  strip.replaceChildren();
+  for (const key of keys) {
+    const frame = add(strip, "span");
+    const image = add(frame, "img");
+    image.alt = "Image";
+    images.url(key).then(
+      (url) => image.setAttribute("src", url),
+      () => image.setAttribute("alt", "Lost image"),
+    );
+    if (!onRemove) continue;
+    const left = keys.filter((other) => other !== key);
+    const remove = () => {
+      showImages(strip, left, onRemove);
+      onRemove(left, key);
+    };
+    addButton(frame, "×", remove).ariaLabel = "Remove image";
+  }
+}
+
+/**
  * @param {Element} parent
  * @param {Message} message
- * @param {(text: string) => unknown} resend
+ * @param {(text: string, images: string[]) => unknown} resend
  */
 export function addQuestion(parent, message, resend) {
   const article = add(parent, "article", "question");
   const show = () => {
     article.replaceChildren();
+    showImages(add(article, "div", "images"), message.images ?? []);
     add(article, "div", "user", message.content);
     const tools = add(article, "div", "tools");
     addCopy(tools, "Copy", () => message.content);
@@ -91,6 +118,10 @@ export function addQuestion(parent, message, resend) {
   };
   const edit = () => {
     article.replaceChildren();
+    let kept = message.images ?? [];
+    showImages(add(article, "div", "images"), kept, (left) => {
+      kept = left;
+    });
     const box = add(article, "textarea", "", message.content);
     box.ariaLabel = "Edited message";
     box.rows = Math.min(12, message.content.split("\n").length + 1);
@@ -98,7 +129,7 @@ export function addQuestion(parent, message, resend) {
     const tools = add(article, "div", "tools");
     add(tools, "span", "", "This replaces all that follows.");
     addButton(tools, "Cancel", show);
-    addButton(tools, "Save and send", () => box.value.trim() && resend(box.value), "needs-rest");
+    addButton(tools, "Save and send", () => (box.value.trim() || kept.length) && resend(box.value, kept), "needs-rest");
   };
   show();
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use artifact::Artifact;
 use engine::generate::{Completion, Generator, Request};
 use engine::{Engine, Settings, Stepper};
@@ -24,6 +24,12 @@ pub fn load(artifact: &Arc<Artifact>, settings: &Settings) -> Result<Box<dyn Ste
 
 impl Runner {
     pub fn start(artifact: Arc<Artifact>, settings: Settings) -> Result<Self> {
+        let summary = &artifact.manifest().summary;
+        ensure!(
+            summary.task.is_generating(),
+            "{} writes no text; serve it with `powerinfer serve`, and call /v1/embeddings or /v1/rerank",
+            summary.model
+        );
         let tokenizer = Arc::new(Tokenizer::new(vocabulary(&artifact)?)?);
         let generator = Generator::start(move || load(&artifact, &settings), tokenizer.clone(), Default::default())?;
         Ok(Self { tokenizer, generator, template: OnceLock::new() })

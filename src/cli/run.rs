@@ -1,15 +1,18 @@
 //! `powerinfer run`: one prompt, or a chat in the terminal.
 
 mod conversation;
+mod pictures;
 mod speaker;
 mod terminal;
 
 use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
 use artifact::Artifact;
 use conversation::Conversation;
+use pictures::ImageFiles;
 use speaker::Speaker;
 use text::{ReplyFormat, ReplyParser, Sampling, Thinking};
 
@@ -30,6 +33,9 @@ pub struct Args {
     /// The system message, which tells the model how to behave
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
     system: Option<String>,
+    /// A PNG, JPEG, WebP or GIF file to show with the first message. Repeat it for several
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    image: Vec<PathBuf>,
     /// Continue the text, without the chat template
     #[arg(long, requires = "message")]
     raw: bool,
@@ -54,6 +60,7 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> Result<()> {
     args.compile.ram = args.load.ram;
+    let files = ImageFiles::read(&args.image)?;
     let is_interactive = std::io::stdin().is_terminal();
     let mut prompt = args.prompt.or(args.text);
     if let Some(prompt) = prompt.as_mut().filter(|_| !is_interactive) {
@@ -64,7 +71,9 @@ pub fn run(mut args: Args) -> Result<()> {
         }
     }
     let path = up::artifact_or_compiled(&args.model, &args.compile, args.load.ctx, None)?;
-    let runner = Runner::start(Arc::new(Artifact::open(&path)?), args.load.settings_unless(args.no_speculation))?;
+    let artifact = Arc::new(Artifact::open(&path)?);
+    let pictures = files.pictures(artifact.manifest().summary.images.as_ref())?;
+    let runner = Runner::start(artifact, args.load.settings_unless(args.no_speculation))?;
     let seed = args.seed.and_then(|seed| Sampling::seed_of(seed as i64));
     let speaker = Speaker {
         sampling: Sampling { seed, ..runner.sampling().with(&args.sampling.stated()) },
@@ -73,12 +82,12 @@ pub fn run(mut args: Args) -> Result<()> {
         speculate: !args.no_speculation,
         runner,
     };
-    let mut conversation = Conversation::new(&speaker, args.system.as_deref(), args.reasoning.is_on());
+    let mut conversation = Conversation::new(&speaker, args.system.as_deref(), args.reasoning.is_on(), pictures);
     match prompt {
         Some(text) if args.raw => {
             // Without thinking or tools, this format passes any text through.
             let parser = ReplyParser::new(ReplyFormat::QWEN, Thinking::Off, None);
-            speaker.speak(speaker.runner.tokenizer.encode_prompt(&text), parser).map(drop)
+            speaker.speak(speaker.runner.tokenizer.encode_prompt(&text), Vec::new(), parser).map(drop)
         }
         Some(message) => conversation.answer(message),
         None if is_interactive => {

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::Result;
-use engine::generate::{Event, Finish, GenerateError, Request};
+use engine::generate::{Event, Finish, GenerateError, Placed, Request};
 use text::{Decoder, Part, ReplyParser, Sampling};
 
 use crate::runner::Runner;
@@ -29,10 +29,11 @@ pub struct Speaker {
 
 impl Speaker {
     /// Returns all that the model wrote, up to where it was stopped.
-    pub fn speak(&self, prompt: Vec<u32>, mut parser: ReplyParser) -> Result<String> {
+    pub fn speak(&self, prompt: Vec<u32>, images: Vec<Placed>, mut parser: ReplyParser) -> Result<String> {
         let Runner { generator, tokenizer, .. } = &self.runner;
         let room = generator.status().context.saturating_sub(prompt.len());
         let request = Request {
+            images,
             speculate: self.speculate,
             constraint: self.thinking_budget.and_then(|tokens| server::thinking_budget(tokens, &parser, tokenizer)),
             ..Request::new(prompt, self.sampling.clone(), self.max_tokens)

@@ -193,6 +193,20 @@ mod tests {
     }
 
     #[test]
+    fn unigram_keeps_its_scores_and_its_map_of_characters() {
+        let tokenizer = json!({
+            "normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAAAA=="},
+            "pre_tokenizer": {"type": "Metaspace", "replacement": "▁"},
+            "model": {"vocab": [["a", -1.5], ["<unk>", 0.0]], "unk_id": 1},
+        });
+        let metadata = described(tokenizer, json!({}));
+        assert_eq!(metadata.string("tokenizer.ggml.model"), Some("t5"));
+        assert_eq!(metadata.floats("tokenizer.ggml.scores").unwrap()[..2], [-1.5, 0.0]);
+        assert_eq!(metadata.integers("tokenizer.ggml.token_type").unwrap(), [1, 2, 5, 5]);
+        assert_eq!(metadata.integers("tokenizer.ggml.precompiled_charsmap").unwrap(), [0; 4]);
+    }
+
+    #[test]
     fn the_token_after_a_text_need_not_be_the_eos() {
         let mut tokenizer = gemma("<end>");
         tokenizer["post_processor"] = json!({"single": [{"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<end>"}}]});

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use base64::Engine;
 use serde_json::Value as Json;
 
 use crate::{Metadata, ModelError};
@@ -85,6 +86,9 @@ pub enum Algorithm {
         lowercase: bool,
         strip_accents: bool,
     },
+    Unigram {
+        character_map: Vec<u8>,
+    },
 }
 
 pub struct Vocabulary {
@@ -108,8 +112,8 @@ impl Vocabulary {
         if model["type"] == "WordPiece" || model["max_input_chars_per_word"].is_number() {
             return Self::word_piece(tokenizer, size);
         }
-        if model["vocab"].is_array() {
-            return Err(ModelError::UnknownTokenizer("tokenizer.json holds a Unigram model".into()));
+        if let Some(pieces) = model["vocab"].as_array() {
+            return Self::unigram(tokenizer, pieces, size);
         }
         let has_affix = |key: &str| model[key].as_str().is_some_and(|affix| !affix.is_empty());
         let is_plain = !has_affix("continuing_subword_prefix") && !has_affix("end_of_word_suffix");
@@ -176,6 +180,38 @@ impl Vocabulary {
         Ok(vocabulary)
     }
 
+    /// Files spell SentencePiece's treatment of spaces in several ways, which differ only at a text's ends.
+    fn unigram(tokenizer: &Json, pieces: &[Json], size: usize) -> Result<Self, ModelError> {
+        let model = &tokenizer["model"];
+        let mut character_map = Vec::new();
+        let mut marks_spaces = false;
+        let normalizers = steps(&tokenizer["normalizer"], "normalizers");
+        for step in normalizers.iter().chain(steps(&tokenizer["pre_tokenizer"], "pretokenizers")) {
+            let has_prefix = step["add_prefix_space"] != false && step["prepend_scheme"] != "never";
+            let squeezes = step["pattern"]["Regex"] == " {2,}" && (step["content"] == " " || step["content"] == "▁");
+            match step["type"].as_str() {
+                Some("Precompiled") if character_map.is_empty() => {
+                    let encoded = step["precompiled_charsmap"].as_str().unwrap_or_default();
+                    let decoded = base64::engine::general_purpose::STANDARD.decode(encoded);
+                    character_map = decoded.map_err(|_| malformed("the map of characters"))?;
+                }
+                Some("Metaspace") if step["replacement"] == "▁" && has_prefix => marks_spaces = true,
+                Some("Replace") if squeezes => {}
+                Some("Strip" | "WhitespaceSplit") => {}
+                _ => return Err(unknown("normalizer or pre-tokenizer", step)),
+            }
+        }
+        if !marks_spaces || model["byte_fallback"] == true {
+            return Err(ModelError::UnknownTokenizer("its Unigram model is not of XLM-R's kind".into()));
+        }
+        let mut vocabulary = Self::new(Algorithm::Unigram { character_map }, size);
+        for (piece, id) in pieces.iter().zip(0..) {
+            let (text, score) = piece[0].as_str().zip(piece[1].as_f64()).ok_or_else(|| malformed("a piece"))?;
+            vocabulary.set(id, text, if model["unk_id"] == id { Kind::Unknown } else { Kind::Normal }, score as f32)?;
+        }
+        Ok(vocabulary)
+    }
+
     /// Puts text in lower case first.
     pub fn lower(&mut self) -> Result<(), ModelError> {
         let Algorithm::WordPiece { lowercase, .. } = &mut self.algorithm else {
@@ -225,6 +261,7 @@ impl Vocabulary {
             Algorithm::ByteBpe { pre_tokenizer, .. } => ("gpt2", pre_tokenizer),
             Algorithm::LetterBpe { .. } => ("gemma4", "default"),
             Algorithm::WordPiece { .. } => ("bert", "default"),
+            Algorithm::Unigram { .. } => ("t5", "default"),
         };
         metadata.insert("tokenizer.ggml.model", model);
         metadata.insert("tokenizer.ggml.pre", pre_tokenizer);
@@ -235,6 +272,11 @@ impl Vocabulary {
                 metadata.insert("tokenizer.ggml.merges", merges)
             }
             Algorithm::SentencePiece => metadata.insert("tokenizer.ggml.scores", self.scores),
+            Algorithm::Unigram { character_map } => {
+                let bytes: Vec<i64> = character_map.into_iter().map(i64::from).collect();
+                metadata.insert("tokenizer.ggml.precompiled_charsmap", bytes);
+                metadata.insert("tokenizer.ggml.scores", self.scores)
+            }
             Algorithm::WordPiece { lowercase, strip_accents } => {
                 metadata.insert("tokenizer.ggml.normalizer.lowercase", lowercase);
                 metadata.insert("tokenizer.ggml.normalizer.strip_accents", strip_accents)

@@ -15,8 +15,10 @@ const MAX_MERGES: usize = 1 << 22;
 const MAX_TOKEN_BYTES: usize = 4096;
 /// For all the tokens that are matched by their spelling, of which each byte becomes a state of an automaton.
 const MAX_SPECIAL_BYTES: usize = 2 << 20;
+const MAX_MAP_BYTES: usize = 2 << 20;
 const MAX_TEMPLATE_BYTES: usize = 1 << 20;
 
+const CHARACTER_MAP: &str = "tokenizer.ggml.precompiled_charsmap";
 const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
 const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
 
@@ -35,7 +37,9 @@ pub trait Metadata {
 pub enum VocabularyError {
     #[error("the model has no usable `{0}`; convert it again with its tokenizer files beside it")]
     Missing(&'static str),
-    #[error("the tokenizer model {0:?} is not supported; only \"llama\", \"gpt2\", \"gemma4\" and \"bert\" are")]
+    #[error(
+        "the tokenizer model {0:?} is not supported; only \"llama\", \"gpt2\", \"gemma4\", \"bert\" and \"t5\" are"
+    )]
     UnknownModel(String),
     #[error("the pre-tokenizer {0:?} is not supported; use a model with one of: {names}", names = Scheme::names())]
     UnknownPreTokenizer(String),
@@ -62,11 +66,17 @@ pub enum TokenizerKind {
     LetterBpe,
     /// BERT's. A piece that starts a word is spelled with SentencePiece's space before it.
     WordPiece,
+    /// SentencePiece's other model, as XLM-R has it.
+    Unigram,
 }
 
 impl TokenizerKind {
     pub(crate) fn is_for_encoders(self) -> bool {
-        self == Self::WordPiece
+        matches!(self, Self::WordPiece | Self::Unigram)
+    }
+
+    fn has_scores(self) -> bool {
+        matches!(self, Self::SentencePiece | Self::Unigram)
     }
 }
 
@@ -124,8 +134,10 @@ pub struct Vocabulary {
     /// Only WordPiece has these two steps.
     pub lowercase: bool,
     pub strip_accents: bool,
+    /// Unigram's normaliser, as SentencePiece compiles it.
+    pub character_map: Vec<u8>,
     pub tokens: Vec<String>,
-    /// One for each token under SentencePiece, and none under BPE.
+    /// One for each token under SentencePiece and Unigram, and otherwise none.
     pub scores: Vec<f32>,
     pub token_types: Vec<TokenType>,
     /// BPE's pairs, best first, each as two tokens with a space between.
@@ -168,6 +180,7 @@ impl Vocabulary {
             "llama" => TokenizerKind::SentencePiece,
             "gpt2" => TokenizerKind::ByteBpe,
             "gemma4" => TokenizerKind::LetterBpe,
+            "t5" => TokenizerKind::Unigram,
             "bert" => TokenizerKind::WordPiece,
             _ => return Err(VocabularyError::UnknownModel(model.chars().take(80).collect())),
         };
@@ -203,13 +216,15 @@ impl Vocabulary {
             None => (kind == TokenizerKind::SentencePiece && (usual as usize) < tokens.len()).then_some(usual),
         };
         let stated = |name: &str| id(name, u32::MAX);
-        // Converters have given BERT's marks under several keys, or under none.
+        // Converters have given an encoder's marks under several keys, or under none.
         let mark = |names: &[&str], spelling: &str| {
             let spelled = || tokens.iter().position(|token| token == spelling).map(|id| id as u32);
             names.iter().find_map(|name| stated(name)).or_else(spelled)
         };
-        let [bos, closing, unk] = if is_word_piece {
-            [mark(&["cls", "bos"], "[CLS]"), mark(&["seperator", "eos"], "[SEP]"), mark(&["unknown"], "[UNK]")]
+        let [bos, closing, unk] = if kind.is_for_encoders() {
+            let [first, last, unknown] =
+                if is_word_piece { ["[CLS]", "[SEP]", "[UNK]"] } else { ["<s>", "</s>", "<unk>"] };
+            [mark(&["cls", "bos"], first), mark(&["seperator", "eos"], last), mark(&["unknown"], unknown)]
         } else {
             let is_closed = metadata.boolean("tokenizer.ggml.add_eos_token") == Some(true);
             [id("bos", 1), stated("closing").or(id("eos", 2)).filter(|_| is_closed), id("unknown", 0)]
@@ -226,14 +241,15 @@ impl Vocabulary {
         };
         // Gemma 4's first files say that it takes no BOS, without which its replies are nonsense.
         let adds_bos = metadata.boolean("tokenizer.ggml.add_bos_token").filter(|_| kind != TokenizerKind::LetterBpe);
-        let adds_bos = if is_word_piece { Some(true) } else { adds_bos };
+        let adds_bos = if kind.is_for_encoders() { Some(true) } else { adds_bos };
         let vocabulary = Vocabulary {
             kind,
             pre_tokenizer,
             nfc: metadata.boolean("tokenizer.ggml.normalizer.nfc"),
             lowercase,
             strip_accents: is_word_piece && metadata.boolean(STRIP_ACCENTS).unwrap_or(lowercase),
-            scores: if is_bpe || is_word_piece { Vec::new() } else { read_scores(metadata, tokens.len()) },
+            character_map: metadata.integers(CHARACTER_MAP).into_iter().flatten().map(|byte| byte as u8).collect(),
+            scores: if kind.has_scores() { read_scores(metadata, tokens.len()) } else { Vec::new() },
             stripping: ids("rstrip_token_ids").unwrap_or_else(|| phi3_stripping(metadata, kind, &tokens, &token_types)),
             suppressed: ids("suppress_tokens").unwrap_or_default(),
             token_types,
@@ -299,7 +315,7 @@ impl Vocabulary {
         if self.token_types.len() != count {
             return damaged(format!("it has {count} tokens but {} token types", self.token_types.len()));
         }
-        if self.kind == TokenizerKind::SentencePiece && self.scores.len() != count {
+        if self.kind.has_scores() && self.scores.len() != count {
             return damaged(format!("it has {count} tokens but {} scores", self.scores.len()));
         }
         if let Some(index) = self.scores.iter().position(|score| !score.is_finite()) {
@@ -333,6 +349,7 @@ impl Vocabulary {
             (longest(&self.tokens), "bytes in a token", MAX_TOKEN_BYTES),
             (longest(&self.merges), "bytes in a merge", MAX_TOKEN_BYTES),
             (special.map(|(spelling, _)| spelling.len()).sum(), "bytes of special tokens", MAX_SPECIAL_BYTES),
+            (self.character_map.len(), "bytes in its map of characters", MAX_MAP_BYTES),
             (templates.map(String::len).max().unwrap_or(0), "bytes in a chat template", MAX_TEMPLATE_BYTES),
         ] {
             if count > limit {
@@ -376,13 +393,14 @@ fn is_uncased(tokens: &[String]) -> bool {
 
 /// Refuses the steps that would rewrite text before it is cut, where this kind of tokenizer does not take them.
 fn check_no_rewriting(metadata: &dyn Metadata, kind: TokenizerKind) -> Result<(), VocabularyError> {
-    const CHARACTER_MAP: &str = "tokenizer.ggml.precompiled_charsmap";
     let flags: &[_] = match kind {
         TokenizerKind::WordPiece => &[],
+        TokenizerKind::Unigram => &[LOWERCASE, STRIP_ACCENTS],
         _ => &[LOWERCASE, STRIP_ACCENTS, "tokenizer.ggml.remove_extra_whitespaces"],
     };
     let flag = flags.iter().copied().find(|key| metadata.boolean(key) == Some(true));
-    let map = metadata.integers(CHARACTER_MAP).is_some_and(|map| !map.is_empty()).then_some(CHARACTER_MAP);
+    let has_map = metadata.integers(CHARACTER_MAP).is_some_and(|map| !map.is_empty());
+    let map = (has_map && kind != TokenizerKind::Unigram).then_some(CHARACTER_MAP);
     flag.or(map).map_or(Ok(()), |key| Err(VocabularyError::UnknownSetting(key)))
 }
 
@@ -395,6 +413,8 @@ fn starts_with_space(metadata: &dyn Metadata, kind: TokenizerKind) -> Result<boo
         }
         (TokenizerKind::SentencePiece, Some("never")) => Ok(stated.unwrap_or(false)),
         (TokenizerKind::SentencePiece, None | Some("first" | "always")) => Ok(stated.unwrap_or(true)),
+        (TokenizerKind::Unigram, None | Some("first" | "always")) if stated != Some(false) => Ok(true),
+        (TokenizerKind::Unigram, None) => Err(VocabularyError::UnknownSetting("tokenizer.ggml.add_space_prefix")),
         _ => Err(VocabularyError::UnknownSetting(SCHEME)),
     }
 }
@@ -547,7 +567,7 @@ mod tests {
     #[test]
     fn errors_name_what_is_wrong() {
         let error = |changes: &[(&str, Value)]| read(changes).unwrap_err().to_string();
-        assert!(error(&[("model", json!("t5"))]).contains("\"t5\""));
+        assert!(error(&[("model", json!("rwkv"))]).contains("\"rwkv\""));
         assert!(error(&[("model", json!("gpt2")), ("pre", json!("viking"))]).contains("\"viking\""));
         assert!(error(&[("model", json!("gpt2"))]).contains("tokenizer.ggml.merges"));
         assert!(error(&[("eos_token_id", json!(9))]).contains("eos token is 9"));

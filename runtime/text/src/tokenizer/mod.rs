@@ -1,6 +1,7 @@
 //! Converts between text and token ids.
 
 mod bpe;
+mod character_map;
 mod decode;
 mod letter_bpe;
 mod merge;
@@ -11,6 +12,7 @@ pub(crate) mod special;
 mod split;
 #[cfg(test)]
 pub(crate) mod tests;
+mod unigram;
 mod word_piece;
 
 use std::borrow::Cow;
@@ -24,6 +26,7 @@ use roles::Roles;
 use sentence_piece::SentencePiece;
 use special::Spellings;
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
+use unigram::Unigram;
 use word_piece::WordPiece;
 
 use crate::vocabulary::{TokenType, TokenizerKind, Vocabulary, VocabularyError};
@@ -46,6 +49,7 @@ enum Model {
     Bpe(Box<Bpe>),
     LetterBpe(Box<LetterBpe>),
     WordPiece(Box<WordPiece>),
+    Unigram(Box<Unigram>),
 }
 
 pub struct Tokenizer {
@@ -75,6 +79,7 @@ impl Tokenizer {
             TokenizerKind::ByteBpe => Model::Bpe(Bpe::new(&vocabulary)?.into()),
             TokenizerKind::LetterBpe => Model::LetterBpe(LetterBpe::new(&vocabulary)?.into()),
             TokenizerKind::WordPiece => Model::WordPiece(WordPiece::new(&vocabulary)?.into()),
+            TokenizerKind::Unigram => Model::Unigram(Unigram::new(&vocabulary)?.into()),
         };
         let piece = |(spelling, kind): (&String, &TokenType)| match (kind, vocabulary.kind) {
             (TokenType::Normal, TokenizerKind::ByteBpe) => bpe::piece(spelling),
@@ -152,6 +157,7 @@ impl Tokenizer {
                     Model::Bpe(model) => model.encode(&run, ids),
                     Model::LetterBpe(model) => model.encode(&run, ids),
                     Model::WordPiece(model) => model.encode(&run, ids),
+                    Model::Unigram(model) => model.encode(&run, ids),
                 }
             }
             ids.extend(id);

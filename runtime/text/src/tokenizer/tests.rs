@@ -178,3 +178,28 @@ fn parts_are_one_text_in_which_only_some_spell_control_tokens() {
     let ids = tokenizer.encode_parts(&[("<bos>he", true), ("ll<bos>", false), ("<bo", true), ("s>", false)]);
     assert_eq!(spell(&tokenizer, &ids), "<bos> hell < b o s > < b o s >");
 }
+
+fn unigram(character_map: Vec<u8>) -> Result<Tokenizer, VocabularyError> {
+    let special = ["<s>", "</s>", "<unk>"].map(|spelling| (spelling.to_string(), 0.0, TokenType::Control));
+    let pieces = [("▁", -2.0), ("a", -3.0), ("b", -3.0), ("▁ab", -9.0), ("▁a", -4.0), ("bb", -1.0)];
+    let pieces = pieces.map(|(spelling, score)| (spelling.into(), score, TokenType::Normal));
+    let (tokens, scores, token_types) = special.into_iter().chain(pieces).collect();
+    let ends = Vocabulary { bos: Some(0), closing: Some(1), unk: Some(2), add_bos: true, ..Vocabulary::default() };
+    Tokenizer::new(Vocabulary { kind: TokenizerKind::Unigram, tokens, scores, token_types, character_map, ..ends })
+}
+
+#[test]
+fn unigram_takes_the_best_sum_of_scores_after_its_map_of_characters() {
+    let plain = unigram(Vec::new()).unwrap();
+    assert_eq!(spelled(&plain, " ab \n abbx中a ", Encoding::FULL), "<s> ▁a b ▁a bb <unk> a </s>");
+    assert_eq!(plain.encode(&"b".repeat(1 << 18), Encoding::PLAIN).len(), (1 << 17) + 1);
+    assert_eq!(plain.frame(), Frame { before: vec![0], between: vec![1, 1], after: vec![1] });
+
+    // A trie with one key, `x`, whose leaf lies in the next unit.
+    let mut units = [0u32; 128];
+    units[usize::from(b'x')] = 1 << 10 | 1 << 8 | u32::from(b'x');
+    units[usize::from(b'x') ^ 1] = 1 << 31;
+    let map = [&512u32.to_le_bytes(), units.map(u32::to_le_bytes).as_flattened(), b"a bb\0"].concat();
+    assert_eq!(spelled(&unigram(map.clone()).unwrap(), "xé", Encoding::PLAIN), "▁a ▁ bb <unk>");
+    assert!(matches!(unigram(map[..100].into()), Err(VocabularyError::Damaged(_))));
+}

@@ -1,5 +1,6 @@
 """Uses the chat page, and reads a plan's page, in a real browser at a desktop's size and at a phone's."""
 
+import base64
 import json
 import shutil
 from pathlib import Path
@@ -12,6 +13,9 @@ MARKUP = '<img src=x onerror="document.title=1"><b>bold</b></div><script>documen
 CODE = "print('" + "long " * 60 + "')\n"
 MARKDOWN = f"# Title\n\n**Strong** ![picture](http://127.0.0.1:1/p.png)\n\n```python\n{CODE}```\n\na|b\n-|-\n1|2"
 CHAT = "**/v1/chat/completions"
+STORED_IMAGES = """new Promise((resolve) => indexedDB.open("powerinfer").onsuccess = ({ target }) => {
+    target.result.transaction("images").objectStore("images").count().onsuccess = (event) => resolve(event.target.result);
+})"""
 SIZES: list[dict[str, Any]] = [
     {"viewport": {"width": 1280, "height": 800}},
     {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touch": True},
@@ -132,6 +136,75 @@ def check_markdown(page: Page) -> None:
     assert_fits(page)
 
 
+def hand_over(page: Page, kind: str, file: bytes, media: str = "image/png") -> None:
+    """Pastes or drops a file."""
+    script = """(box, [kind, bytes, type]) => {
+        const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(bytes)], "file", { type }));
+        const settings = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+        box.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, settings));
+    }"""
+    page.locator("#prompt").evaluate(script, [kind, list(file), media])
+
+
+def check_images(page: Page) -> None:
+    """The server's models do not see, so the page is told that they do, and that one of them embeds."""
+
+    def seeing(route: Route) -> None:
+        route.fulfill(json=route.fetch().json() | {"modalities": {"vision": True}})
+
+    def with_embedder(route: Route) -> None:
+        route.fulfill(json={"data": [{"id": "vectors", "task": "embed"}, *route.fetch().json()["data"]]})
+
+    files = [page.screenshot(clip={"x": 0, "y": 0, "width": width, "height": 30}) for width in (40, 50, 60)]
+    urls = [f"data:image/png;base64,{base64.b64encode(file).decode()}" for file in files]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    expect(page.locator("#attach")).to_be_hidden()
+    hand_over(page, "drop", files[0])
+    expect(page.locator("#error")).to_contain_text("reads no images")
+    page.route("**/props?*", seeing)
+    page.route("**/v1/models", with_embedder)
+    page.click("#clear")
+    page.reload()
+    with page.expect_file_chooser() as chooser:
+        page.click("#attach")
+    chooser.value.set_files({"name": "first.png", "mimeType": "image/png", "buffer": files[0]})
+    expect(page.locator("#model option")).to_have_count(2)
+    for count, kind in enumerate(["paste", "drop"], start=1):
+        expect(page.locator("#attached img")).to_have_count(count)
+        hand_over(page, kind, files[count])
+    expect(page.locator("#attached img")).to_have_count(3)
+    hand_over(page, "drop", b"<svg/>", "image/svg+xml")
+    expect(page.locator("#error")).to_contain_text("is not a PNG")
+    assert_fits(page)
+
+    # The server refuses them, so they go back beside the box.
+    assert say(page, "")["messages"][-1]["content"] == [*parts, {"type": "text", "text": ""}]
+    expect(page.locator("#error")).to_contain_text("--mmproj")
+    page.reload()
+    page.get_by_role("button", name="Remove image").nth(1).click()
+    supply(page, {"content": "Two."})
+    assert say(page, "How many?")["messages"][-1]["content"][:-1] == parts[::2]
+    page.reload()
+    expect(page.locator("#attached img")).to_have_count(0)
+    expect(page.locator(".question img").last).to_have_js_property("naturalWidth", 60)
+    page.get_by_role("button", name="Edit").click()
+    page.get_by_role("button", name="Remove image").first.click()
+    supply(page, {"content": "One."})
+    with page.expect_request(CHAT) as request:
+        page.get_by_role("button", name="Save and send").click()
+    sent: Any = request.value.post_data_json
+    assert sent["messages"][-1]["content"][:-1] == parts[2:]
+    expect(page.locator(".content")).to_have_text("One.")
+
+    if page.locator("#menu").is_visible():
+        page.click("#menu")
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.locator("[aria-current]").get_by_role("button", name="Delete chat").click()
+    expect(page.locator("article")).to_have_count(0)
+    assert page.evaluate(STORED_IMAGES) == 0
+
+
 def check_stopped_server(page: Page, server: Server) -> None:
     server.process.kill()
     server.process.wait()
@@ -155,7 +228,7 @@ def check(page: Page, server: Server) -> None:
     page.on("pageerror", lambda error: problems.append(error.message))
     page.on("request", lambda sent: None if sent.url.startswith((server.url, "file:")) else problems.append(sent.url))
     page.goto(server.url)
-    for part in (check_key, check_settings, check_saving, check_failures, check_markdown):
+    for part in (check_key, check_settings, check_saving, check_failures, check_markdown, check_images):
         part(page)
     check_stopped_server(page, server)
     check_plan(page)

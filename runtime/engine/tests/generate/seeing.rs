@@ -11,6 +11,8 @@ use super::*;
 
 /// It stands in the prompts for images. The model fails if it reads one as a token.
 const PLACEHOLDER: u32 = FAULT;
+/// The pixels along a token's side.
+const SIDE: usize = 20;
 
 #[derive(Default)]
 struct Eye {
@@ -38,7 +40,8 @@ impl Stepper for Seeing {
     fn see(&mut self, picture: &Picture) -> Result<Seen, StepError> {
         self.eye.runs.fetch_add(1, Ordering::SeqCst);
         drop(self.eye.gate.lock());
-        Ok(Seen { grid: picture.size(), floats: picture.rgb().iter().step_by(3).map(|&red| red.into()).collect() })
+        let grid = picture.grid(&self.optics);
+        Ok(Seen { grid, floats: picture.rgb().iter().step_by(3 * SIDE).take(grid[0]).map(|&red| red.into()).collect() })
     }
 
     fn show(&mut self, scenes: Vec<Vec<Shown>>) {
@@ -88,7 +91,7 @@ impl Stepper for Seeing {
 
 fn start_seeing(limits: Limits, is_mutual: bool, options: Options) -> (Generator, Arc<Eye>) {
     let optics = Optics {
-        patch: 1,
+        patch: SIDE,
         merge: 1,
         sizing: Sizing::Filling,
         tokens: 40,
@@ -122,7 +125,8 @@ impl Story {
     }
 
     fn image(mut self, letters: &[u32]) -> Self {
-        let picture = Picture::new(letters.len(), 1, letters.iter().flat_map(|&letter| [letter as u8; 3]).collect());
+        let row: Vec<u8> = letters.iter().flat_map(|&letter| [letter as u8; 3 * SIDE]).collect();
+        let picture = Picture::new(SIDE * letters.len(), SIDE, row.repeat(SIDE));
         let start = self.letters.len();
         self.images.push(Placed { positions: start..start + letters.len(), picture: Arc::new(picture) });
         self.text(letters)
@@ -238,6 +242,20 @@ fn a_cancelled_request_has_no_more_images_encoded() {
     drop((leaver, gate));
     about(&[5]).ask(&generator, Reuse::Freely);
     assert_eq!(eye.runs.load(Ordering::SeqCst), 2);
+}
+
+#[test]
+fn a_slow_encoder_is_not_taken_for_a_stuck_model() {
+    let patience = Duration::from_millis(200);
+    let (generator, eye) = start_seeing(LIMITS, false, Options { patience, ..Options::default() });
+    // Until a step has been timed, any gets long enough.
+    cached(&generator, &[1; 20], 5);
+    let gate = eye.gate.lock().unwrap();
+    let (_tickets, events) = submit(&generator, vec![about(&[3; 40]).request(1)]);
+    wait_until(|| eye.runs.load(Ordering::SeqCst) == 1);
+    std::thread::sleep(3 * patience);
+    drop(gate);
+    assert!(matches!(events.iter().last(), Some((_, Event::Ended(Ok(_))))));
 }
 
 #[test]

@@ -47,3 +47,27 @@ fn an_image_that_is_not_written_once_is_an_error() {
         assert!(matches!(laid_out(source, &[(User, "0")]), Err(ChatError::DropsImages)), "{source}");
     }
 }
+
+#[test]
+#[ignore = "needs a folder of templates"]
+fn published_templates_keep_each_image_in_its_place() {
+    let folder = std::path::PathBuf::from(std::env::var_os("POWERINFER_TEMPLATES").expect("set POWERINFER_TEMPLATES"));
+    let mut seeing = 0;
+    for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        let template = template(Some(&std::fs::read_to_string(&path).unwrap())).unwrap();
+        let [first, second, third] = [0, 1, 2].map(image_mark);
+        let mut chat =
+            chat(&[(User, &format!("one {first}{second} two")), (Assistant, ""), (Tool, &format!("three{third}"))]);
+        chat.messages[1].tool_calls.push(ToolCall { id: "1".into(), name: "f".into(), arguments: Map::new() });
+        let text = template.render(&chat).unwrap_or_else(|error| panic!("{path:?}: {error}"));
+        assert_eq!(Vec::from_iter(image::runs(&text).filter_map(|(_, image)| image)), [0, 1, 2], "{path:?}");
+        let expected = match path.file_stem().unwrap().to_str().unwrap() {
+            "Qwen3.5-4B" => format!("<|im_start|>user\none {first}{second} two<|im_end|>"),
+            "google-gemma-4-31B-it" => format!("<|turn>user\none{first}{second}two<turn|>"),
+            _ => continue,
+        };
+        assert!(template.image_form.is_some() && text.contains(&expected), "{path:?}: {text}");
+        seeing += 1;
+    }
+    assert_eq!(seeing, 2);
+}

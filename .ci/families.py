@@ -125,7 +125,7 @@ def save_packed(folder: Path, parts: dict[str, Any]) -> None:
 
 def spellings() -> list[str]:
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    return letters + ["ab"] + [f"<{spare}>" for spare in range(VOCABULARY - len(letters) - 1)]
+    return letters + ["ab", "yes", "no"] + [f"<{spare}>" for spare in range(VOCABULARY - len(letters) - 3)]
 
 
 def save_tokenizer(folder: Path) -> None:

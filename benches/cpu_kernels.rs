@@ -187,6 +187,7 @@ impl Bench {
             given: Given::KeysAndValues,
             ramp: None,
             window: None,
+            sight: Default::default(),
             ring_pages: None,
             chosen: None,
             sinks: false,

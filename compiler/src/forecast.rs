@@ -1,11 +1,12 @@
 //! Predicts how a model would run on a target, from its graph alone.
 
+use artifact::{Contents, Home};
 use models::graph::Graph;
 
 use crate::pack::count;
 use crate::plan::{self, Placement, Site};
 use crate::stages::Staged;
-use crate::{CompileError, Options, PREFILL_ROWS, Predictor, Target, driver, summary};
+use crate::{CompileError, Options, PREFILL_ROWS, Predictor, Target, driver, encoders, summary};
 
 /// Every figure is of a plan, and none is measured.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +31,11 @@ impl Target {
     /// Fails as compiling would. A KL budget and a predictor are left out, since both need a profile of the weights.
     pub fn forecast(&self, graph: &Graph, options: &Options) -> Result<Forecast, CompileError> {
         let options = Options { max_kl: None, predictor: Predictor::Off, ..options.clone() };
-        let (plan, lowered) = driver::choose(&Staged::new(graph)?, None, self, &options)?;
+        let staged = Staged::new(graph)?;
+        if !graph.task.is_generating() {
+            return self.forecast_encoder(&staged, &options);
+        }
+        let (plan, lowered) = driver::choose(&staged, None, self, &options)?;
         let program = &lowered.program;
         artifact::check(program).map_err(|error| CompileError::Unsupported(error.to_string()))?;
 
@@ -53,6 +58,26 @@ impl Target {
             is_all_on_gpus: parts.all(|part| is_resident(&part) || part.units.is_empty()),
             decode_tps: 1.0 / plan.decode_seconds(),
             prefill_tps: plan.prefill_tps(PREFILL_ROWS.min(context)),
+        })
+    }
+
+    /// It predicts no speeds.
+    fn forecast_encoder(&self, staged: &Staged<'_>, options: &Options) -> Result<Forecast, CompileError> {
+        let (plan, lowered, encoder) = encoders::choose(staged, self, options)?;
+        let (program, all) =
+            (encoders::housed(&lowered.program, Some(&encoder))?, encoder.segment_bytes.iter().sum::<u64>());
+        let resident = program.buffers_at(Home::Gpu(0)).map(|id| program.buffer(id));
+        let resident: u64 =
+            resident.filter(|buffer| buffer.contents == Contents::Section).map(|buffer| buffer.len_bytes).sum();
+        Ok(Forecast {
+            context: program.max_context,
+            gpu_bytes: (0..plan.cards.len()).map(|gpu| program.gpu_bytes(gpu, plan.capacity)).sum(),
+            host_bytes: program.host_bytes(plan.capacity) + program.mapped_bytes(),
+            disk_bytes_per_token: 0,
+            gpu_share: resident as f64 / all.max(1) as f64,
+            is_all_on_gpus: all > 0 && resident >= all,
+            decode_tps: 0.0,
+            prefill_tps: 0.0,
         })
     }
 }

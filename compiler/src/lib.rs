@@ -11,6 +11,7 @@
 
 mod driver;
 mod emit;
+mod encoders;
 mod error;
 mod forecast;
 mod lower;
@@ -27,11 +28,13 @@ mod target;
 
 use std::path::{Path, PathBuf};
 
-use artifact::{Artifact, Destination, Program, Readers, Summary, Summing, Writer};
+use artifact::{Artifact, Destination, Encoder, Program, Readers, Summary, Summing, Writer};
 pub use emit::find_llvm;
 pub use error::CompileError;
 pub use forecast::Forecast;
-use lower::Lowered;
+use lower::{Lowered, LoweredEncoder};
+use models::Model;
+use pack::Catalog;
 use plan::{Plan, Sparsity};
 pub use plan::{Predictor, Split};
 pub use profile::{Mlp, Profile, Progress};
@@ -65,6 +68,8 @@ pub struct Options {
     pub parallel: Option<usize>,
     /// The rows of a long chunk of prefill, in whole short ones. By default, the planner chooses.
     pub prefill_chunk: Option<usize>,
+    /// The most tokens for an image. By default the model's usual number, or fewer where that would fill the context.
+    pub image_tokens: Option<usize>,
     /// Where emitted kernels are kept from one compilation to the next.
     pub kernel_cache: Option<PathBuf>,
     /// Where a file that is being written is noted, if it has a name; see [`artifact::Draft`].
@@ -86,6 +91,7 @@ impl Default for Options {
             split: None,
             parallel: None,
             prefill_chunk: None,
+            image_tokens: None,
             kernel_cache: None,
             draft_notes: None,
             emits_code: true,
@@ -101,6 +107,8 @@ pub struct Compilation<'a> {
     options: Options,
     plan: Plan,
     lowered: Lowered,
+    /// It is the whole model if that embeds or ranks, and otherwise reads the model's images.
+    encoder: Option<LoweredEncoder>,
     summary: Summary,
     /// Which rows of a prefill the recording program samples, if any.
     stride: Option<usize>,
@@ -108,10 +116,21 @@ pub struct Compilation<'a> {
 
 impl<'a> Compilation<'a> {
     pub fn plan(source: &'a Source, target: &Target, options: &Options) -> Result<Self, CompileError> {
-        options.max_kl.map_or(Ok(()), |max_kl| sparsity::check(source, max_kl))?;
+        if options.image_tokens.is_some() && source.model.eyes.is_none() {
+            let lacking =
+                "this model has no encoder for images; give it one with --mmproj, or leave out --image-tokens";
+            return Err(CompileError::Option(lacking.into()));
+        }
         let staged = Staged::new(&source.model.graph)?;
+        if !source.model.graph.task.is_generating() {
+            let (plan, lowered, encoder) = encoders::choose(&staged, target, options)?;
+            return Self::checked(source, staged, target.clone(), options.clone(), plan, (lowered, Some(encoder)));
+        }
+        options.max_kl.map_or(Ok(()), |max_kl| sparsity::check(source, max_kl))?;
         let (plan, lowered) = driver::choose(&staged, source.profile.as_ref(), target, options)?;
-        Self::checked(source, staged, target.clone(), options.clone(), plan, lowered)
+        let eyes =
+            source.model.eyes.as_ref().map(|eyes| encoders::beside(&eyes.graph, (&plan, &lowered.program), options));
+        Self::checked(source, staged, target.clone(), options.clone(), plan, (lowered, eyes.transpose()?))
     }
 
     fn checked(
@@ -120,11 +139,19 @@ impl<'a> Compilation<'a> {
         target: Target,
         options: Options,
         plan: Plan,
-        lowered: Lowered,
+        (lowered, encoder): (Lowered, Option<LoweredEncoder>),
     ) -> Result<Self, CompileError> {
         artifact::check(&lowered.program).map_err(|e| CompileError::Unsupported(e.to_string()))?;
-        let summary = summary::summarise(source, &staged, &target, &options, &plan, &lowered.program);
-        Ok(Self { source, staged, target, options, plan, lowered, summary, stride: None })
+        let housed = encoders::housed(&lowered.program, encoder.as_ref())?;
+        let summary = summary::summarise(source, &staged, &target, &options, &plan, &housed);
+        Ok(Self { source, staged, target, options, plan, lowered, encoder, summary, stride: None })
+    }
+
+    /// The model and then any encoder of its images, each with where its weights go.
+    fn packed(&self) -> Vec<(&Model, &Catalog)> {
+        let (model, encoded) = (&self.source.model, self.encoder.as_ref().map(|lowered| &lowered.catalog));
+        let own = encoded.filter(|_| !model.graph.task.is_generating()).unwrap_or(&self.lowered.catalog);
+        [(model, own)].into_iter().chain(model.eyes.as_deref().zip(encoded)).collect()
     }
 
     /// Makes the artifact one that [`Profile::measure`] can train predictors with.
@@ -144,7 +171,7 @@ impl<'a> Compilation<'a> {
 
     /// The bytes of packed weights, which are nearly all of the artifact.
     pub fn weight_bytes(&self) -> u64 {
-        self.lowered.catalog.sections.iter().map(|section| section.len_bytes).sum()
+        self.packed().iter().flat_map(|(_, catalog)| &catalog.sections).map(|section| section.len_bytes).sum()
     }
 
     /// Equal for two plans of one [`Source`] that would run alike, however they were asked for.
@@ -152,7 +179,8 @@ impl<'a> Compilation<'a> {
         let limits = (self.options.ram, self.summary.pin_limit);
         let described = serde_json::to_vec(&(&self.lowered.catalog, self.options.max_kl, self.summary.context, limits));
         let described = described.expect("a catalog holds only plain data");
-        blake3::Hasher::new().update(&described).update(&self.lowered.program.to_bytes()).finalize()
+        let encoder = self.encoder.as_ref().map(|lowered| lowered.encoder.to_bytes()).unwrap_or_default();
+        blake3::Hasher::new().update(&described).update(&self.lowered.program.to_bytes()).update(&encoder).finalize()
     }
 
     /// Fails now if the artifact cannot be written there. Under a KL budget it keeps the profile's text.
@@ -171,7 +199,7 @@ impl<'a> Compilation<'a> {
         let fit = sparsity::fit(self.source, &self.staged, &self.plan, max_kl, scratch)?;
         self.plan.sparsity = Some(Sparsity { max_kl, fit: Some(fit) });
         let lowered = lower::lower(&self.staged, self.source.profile.as_ref(), &self.plan);
-        Self::checked(self.source, self.staged, self.target, self.options, self.plan, lowered)
+        Self::checked(self.source, self.staged, self.target, self.options, self.plan, (lowered, self.encoder))
     }
 
     /// Writes the artifact, and tells `progress` of each run of weight bytes. After a failure, `path` is as it was.
@@ -196,41 +224,59 @@ impl<'a> Compilation<'a> {
         Ok(self.fill(destination, progress)?.finish_unnamed()?)
     }
 
-    fn fill(self, destination: Destination, progress: &mut (dyn FnMut(u64) + Send)) -> Result<Writer, CompileError> {
-        let Self { source, staged, target, options, plan, mut lowered, summary, stride } = self;
-        let mut recording = lower::recording(&source.model, &staged, source.profile.as_ref(), &plan, stride);
-        // The recording program has all the usual one's kernels, and hands them back.
-        if options.emits_code {
-            emit::emit(&mut recording.program, options.kernel_cache.as_deref())?;
-        }
+    fn fill(
+        mut self,
+        destination: Destination,
+        progress: &mut (dyn FnMut(u64) + Send),
+    ) -> Result<Writer, CompileError> {
+        let Self { source, staged, target, options, plan, lowered, encoder, stride, .. } = &mut self;
+        let emit = |program: &mut Program| match options.emits_code {
+            true => emit::emit(program, options.kernel_cache.as_deref()),
+            false => Ok(()),
+        };
         let mut described = vec![(target::SECTION, target.to_toml().into())];
-        described.extend(recording.into_sections(&mut lowered.program));
-        described.extend(source.stored_sections(&lowered.catalog, options.max_kl.is_some()));
-        write_sections(source, &lowered, described, summary, destination, progress)
+        if source.model.graph.task.is_generating() {
+            let mut recording = lower::recording(&source.model, staged, source.profile.as_ref(), plan, *stride);
+            // The recording program has all the usual one's kernels, and hands them back.
+            emit(&mut recording.program)?;
+            described.extend(recording.into_sections(&mut lowered.program));
+        } else {
+            emit(&mut lowered.program)?;
+        }
+        if let Some(LoweredEncoder { encoder, .. }) = encoder {
+            emit(&mut encoder.program)?;
+            described.push((Encoder::SECTION, encoder.to_bytes()));
+        }
+        let packed = self.packed();
+        described.extend(self.source.stored_sections(&packed, self.options.max_kl.is_some()));
+        write_sections(&self.lowered.program, &packed, described, self.summary.clone(), destination, progress)
     }
 }
 
-/// `described` has the sections that running the model does not need.
+/// `described` has the small sections, but for the program.
 fn write_sections(
-    source: &Source,
-    Lowered { program, catalog }: &Lowered,
+    program: &Program,
+    packed: &[(&Model, &Catalog)],
     described: Vec<(&str, Vec<u8>)>,
     summary: Summary,
     destination: Destination,
     progress: &mut (dyn FnMut(u64) + Send),
 ) -> Result<Writer, CompileError> {
     let small: Vec<_> = [(artifact::PROGRAM, program.to_bytes())].into_iter().chain(described).collect();
-    let weights = catalog.sections.iter().map(|section| (section.name.as_str(), section.len_bytes));
+    let sections = packed.iter().flat_map(|(_, catalog)| &catalog.sections);
+    let weights = sections.map(|section| (section.name.as_str(), section.len_bytes));
     let (mut summing, sums_bytes) = Summing::new(weights.clone().map(|(_, len_bytes)| len_bytes));
     let sizes = small.iter().map(|(name, bytes)| (*name, bytes.len() as u64)).chain(weights);
     let sizes: Vec<_> = sizes.chain([(artifact::CHECKSUMS, sums_bytes)]).collect();
     let mut writer = Writer::new(destination, summary, &sizes)?;
     small.iter().try_for_each(|(_, bytes)| writer.write(bytes))?;
-    pack::write(&source.model, catalog, &mut |bytes| {
-        progress(bytes.len() as u64);
-        summing.add(bytes);
-        Ok(writer.write(bytes)?)
-    })?;
+    for (model, catalog) in packed {
+        pack::write(model, catalog, &mut |bytes| {
+            progress(bytes.len() as u64);
+            summing.add(bytes);
+            Ok(writer.write(bytes)?)
+        })?;
+    }
     writer.write(&summing.finish())?;
     Ok(writer)
 }

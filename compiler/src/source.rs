@@ -1,10 +1,11 @@
 //! What a compilation starts from: a model, or an earlier artifact of one.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use artifact::Artifact;
 use models::graph::{Graph, TensorId};
-use models::{Drafter, Metadata, Model, Quant};
+use models::{Drafter, Eyes, Metadata, Model, Quant};
 use text::{TokenType, Tokenizer, Vocabulary};
 
 use crate::pack::{Catalog, Unpacker};
@@ -36,11 +37,32 @@ impl Source {
             None
         });
         let mut source = Self { quant: quant_name::of(&model), model, profile, vocabulary };
+        if !source.model.graph.task.is_generating() {
+            return Ok(source);
+        }
         let own = Drafter::of(&source.model.metadata, path, quant).map_err(CompileError::from);
         if let Err(error) = own.and_then(|own| own.map_or(Ok(()), |own| source.set_drafter(&own))) {
             tracing::warn!("the drafter that comes with the model is not used: {error}");
         }
         Ok(source)
+    }
+
+    /// Takes the first encoder of images that fits, of those that come with the model at `path`.
+    pub fn find_eyes(&mut self, path: &Path) {
+        let architecture = self.model.graph.architecture.clone();
+        let mut failures = Vec::new();
+        for place in Eyes::places(path, &architecture).into_iter().filter(|_| !Artifact::is_one(path)) {
+            match Eyes::find(&place, &architecture)
+                .and_then(|eyes| eyes.map(|eyes| self.model.set_eyes(&eyes)).transpose())
+            {
+                Ok(Some(())) => return,
+                Ok(None) => {}
+                Err(error) => failures.push((place, error)),
+            }
+        }
+        for (place, error) in failures {
+            tracing::warn!("the model will read no images, since {place:?} cannot be used: {error}");
+        }
     }
 
     /// Takes it in place of any other, if its tokens are the model's. Those that either leaves unused may differ.
@@ -98,23 +120,44 @@ impl Source {
             let row = self.model.read_float_rows(TensorId(id as u32), 0..1);
             row.iter().for_each(|weight| _ = hasher.update(&weight.to_le_bytes()));
         }
+        // So may the encoder of its images, where fine-tunes differ only in their weights.
+        if let Some(eyes) = &self.model.eyes {
+            hasher.update(&serde_json::to_vec(&eyes.graph).expect("a graph holds only plain data"));
+            let rows = (0..eyes.graph.tensors.len()).flat_map(|id| eyes.read_float_rows(TensorId(id as u32), 0..1));
+            rows.for_each(|weight| _ = hasher.update(&weight.to_le_bytes()));
+        }
         hasher.finalize()
     }
 
     fn unpack(artifact: Artifact) -> Result<Self, CompileError> {
-        let Stored { mut graph, catalog } = Stored::read(&artifact)?;
+        let Stored { mut graph, catalog, eyes } = Stored::read(&artifact)?;
         let profile = read_profile(&artifact, &graph)?;
         let (name, vocabulary) =
             (artifact.manifest().summary.model.clone(), artifact.section(artifact::VOCABULARY)?.to_vec());
         let stated = Some(artifact.manifest().summary.quant.clone()).filter(|quant| !quant.is_empty());
-        let weights = Box::new(Unpacker::new(artifact, &mut graph, catalog)?);
-        let model = Model::new(name, graph, Metadata::default(), weights);
+        let artifact = Arc::new(artifact);
+        let weights = Box::new(Unpacker::new(artifact.clone(), &mut graph, catalog)?);
+        let mut model = Model::new(name, graph, Metadata::default(), weights);
+        if let Some((name, mut eyes)) = eyes {
+            let weights = Box::new(Unpacker::new(artifact, &mut eyes.graph, eyes.catalog)?);
+            model.eyes = Some(Box::new(Model::new(name, eyes.graph, Metadata::default(), weights)));
+        }
         Ok(Self { quant: stated.unwrap_or_else(|| quant_name::of(&model)), model, profile, vocabulary })
     }
 
-    /// The profile's passages are the user's text, which only a KL budget needs, to be fitted again.
-    pub(crate) fn stored_sections(&self, catalog: &Catalog, with_passages: bool) -> Vec<(&'static str, Vec<u8>)> {
-        let stored = Stored { graph: self.model.graph.clone(), catalog: catalog.clone() };
+    /// `packed` has the model, and then any encoder of its images. The profile's passages are the user's text, which only a KL budget needs, to be fitted again.
+    pub(crate) fn stored_sections(
+        &self,
+        packed: &[(&Model, &Catalog)],
+        with_passages: bool,
+    ) -> Vec<(&'static str, Vec<u8>)> {
+        let alone = |&(model, catalog): &(&Model, &Catalog)| Stored {
+            graph: model.graph.clone(),
+            catalog: catalog.clone(),
+            eyes: None,
+        };
+        let eyes = packed.get(1).map(|eyes| (eyes.0.name.clone(), Box::new(alone(eyes))));
+        let stored = Stored { eyes, ..alone(&packed[0]) };
         let mut sections = vec![(artifact::VOCABULARY, self.vocabulary.clone()), (stored::SECTION, stored.to_bytes())];
         let profile = self.profile.as_ref().map(|all| if with_passages { all.clone() } else { all.without_passages() });
         sections.extend(profile.map(|profile| (PROFILE, profile.stored().to_bytes())));

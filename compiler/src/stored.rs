@@ -15,6 +15,9 @@ pub(crate) const SECTION: &str = "model";
 pub(crate) struct Stored {
     pub graph: Graph,
     pub catalog: Catalog,
+    /// The encoder of its images, with that one's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub eyes: Option<(String, Box<Stored>)>,
 }
 
 impl Stored {
@@ -24,6 +27,12 @@ impl Stored {
         let stored = if artifact.format_version() == 1 { migrate(bytes) } else { serde_json::from_slice(bytes) };
         let stored: Self = stored.map_err(|error| artifact.damaged(error))?;
         stored.graph.validate().map_err(|error| artifact.damaged(error))?;
+        let eyes = stored.eyes.as_ref().map(|(_, eyes)| &eyes.graph);
+        eyes.map_or(Ok(()), Graph::validate).map_err(|error| artifact.damaged(error))?;
+        let sees = |graph: &Graph| graph.task.optics().is_some();
+        if sees(&stored.graph) || eyes.map(sees) != stored.graph.shows_images.then_some(true) {
+            return Err(artifact.damaged("its encoder of images does not match its model"));
+        }
         Ok(stored)
     }
 
@@ -46,5 +55,5 @@ fn migrate(bytes: &[u8]) -> serde_json::Result<Stored> {
     if let Some(item) = items.find(|item| *item == "frequencies") {
         *item = json!({"words": graph.rotaries[0].frequencies.iter().map(|x| x.to_bits()).collect::<Vec<_>>()});
     }
-    Ok(Stored { graph, catalog: serde_json::from_value(catalog)? })
+    Ok(Stored { graph, catalog: serde_json::from_value(catalog)?, eyes: None })
 }

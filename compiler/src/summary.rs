@@ -1,6 +1,9 @@
 //! Describes a plan for the manifest.
 
-use artifact::{DrafterSummary, GpuSummary, Home, LayerSummary, Program, Speeds, Stated, Summary};
+use artifact::{
+    DrafterSummary, EncoderSummary, Encoding, GpuSummary, Home, LayerSummary, Program, Speeds, Stated, Summary,
+};
+use kernels_ir::task::Task;
 
 use crate::driver::LONGEST_DEFAULT_CONTEXT;
 use crate::pack::{count, joined};
@@ -8,6 +11,7 @@ use crate::plan::{ACCEPTANCE, Keeping, Kind, POSITION, Placement, Plan, Site, sp
 use crate::stages::Staged;
 use crate::{CacheType, Options, PREFILL_ROWS, Predictor, Source, Split, Target};
 
+/// The program is as it will be loaded.
 pub(crate) fn summarise(
     source: &Source,
     staged: &Staged<'_>,
@@ -16,7 +20,7 @@ pub(crate) fn summarise(
     plan: &Plan,
     program: &Program,
 ) -> Summary {
-    let graph = &source.model.graph;
+    let (graph, duty) = (&source.model.graph, program.encoding.as_ref().map(|encoding| &encoding.duty));
     let gpus = target.cards.iter().enumerate().map(|(index, card)| GpuSummary {
         name: card.name.clone(),
         architecture: card.emitted_architecture(),
@@ -27,6 +31,46 @@ pub(crate) fn summarise(
             .position(|&i| i == index)
             .map_or(0, |gpu| program.gpu_bytes(gpu, plan.capacity)),
     });
+    let common = Summary {
+        model: source.model.name.clone(),
+        architecture: graph.architecture.clone(),
+        parameters: graph.own_tensors().iter().map(|tensor| (tensor.rows * tensor.cols) as u64).sum(),
+        task: graph.task.clone(),
+        dimensions: duty.filter(|duty| matches!(duty.task, Task::Embed(_))).map(|duty| duty.width),
+        images: duty.and_then(|duty| duty.task.optics().cloned()),
+        encoder: program.encoding.as_ref().map(|encoding| encoder(source, plan, program, encoding)),
+        quant: source.quant.clone(),
+        target: target.name.clone(),
+        kv: plan.keeping.kv.to_string(),
+        gpus: gpus.collect(),
+        stated: stated(options),
+        ..Summary::default()
+    };
+    if graph.task.is_generating() {
+        return of_generating(common, source, (staged, target, options), plan, program);
+    }
+    let host_bytes = program.host_bytes(plan.capacity) + program.mapped_bytes();
+    Summary { context: program.max_context, host_bytes, split: "none".into(), ..common }
+}
+
+fn encoder(source: &Source, plan: &Plan, program: &Program, Encoding { steps, loan, .. }: &Encoding) -> EncoderSummary {
+    let gpu = steps.iter().find_map(|step| step.queue.gpu());
+    EncoderSummary {
+        name: source.model.eyes.as_deref().unwrap_or(&source.model).name.clone(),
+        device: gpu.map_or("cpu".into(), |gpu| format!("gpu{}", plan.chosen[gpu])),
+        mapped_bytes: program.mapped_bytes(),
+        borrowed_bytes: loan.map_or(0, |loan| loan.len_bytes),
+    }
+}
+
+fn of_generating(
+    common: Summary,
+    source: &Source,
+    (staged, target, options): (&Staged<'_>, &Target, &Options),
+    plan: &Plan,
+    program: &Program,
+) -> Summary {
+    let graph = &source.model.graph;
     let (mut layers, mut hot_bytes, mut all_bytes) = (vec![], 0.0, 0.0);
     for placement @ Placement { units, .. } in &plan.stages {
         if units.may_be_cold() {
@@ -62,20 +106,10 @@ pub(crate) fn summarise(
     let fit = plan.sparsity.as_ref().and_then(|sparsity| sparsity.fit.as_ref());
     let [host_bytes, disk_bytes] = in_ram_and_on_disk(plan, program);
     Summary {
-        task: Default::default(),
-        dimensions: None,
-        images: None,
-        model: source.model.name.clone(),
-        architecture: graph.architecture.clone(),
-        parameters: graph.own_tensors().iter().map(|tensor| (tensor.rows * tensor.cols) as u64).sum(),
-        quant: source.quant.clone(),
-        target: target.name.clone(),
         context,
         context_is_cut: options.context.is_none() && context < graph.max_context.min(LONGEST_DEFAULT_CONTEXT),
-        kv: plan.keeping.kv.to_string(),
         yarn: graph.is_stretched(),
         state_slots: plan.capacity.slots,
-        gpus: gpus.collect(),
         host_bytes,
         pinned_bytes: pinned_bytes(plan, program),
         disk_bytes,
@@ -101,7 +135,7 @@ pub(crate) fn summarise(
         measured_kl: fit.map(|fit| fit.kl),
         measured_read_fraction: fit.map(|fit| fit.read_fraction),
         layers,
-        stated: stated(options),
+        ..common
     }
 }
 
@@ -161,6 +195,7 @@ fn stated(options: &Options) -> Stated {
         ram: options.ram,
         split: split.map(String::from),
         predictor: predictor.map(String::from),
+        image_tokens: options.image_tokens,
     }
 }
 

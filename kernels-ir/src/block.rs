@@ -64,6 +64,15 @@ pub enum BlockOp {
     ClampedSwiGlu,
     /// `out; len, cap`: replaces `out` by `cap × tanh(out / cap)`.
     SoftCap,
+    /// `out, in; len, 1 / len`: writes `in` less its mean.
+    Centre,
+    /// `out; len, a, b, c`: replaces `out` by `x × sigmoid(x × (a + b × s + c × s²))`, where `s` is `x²` up to
+    /// [`Self::GELU_REACH`].
+    Gelu,
+    /// `out; len, low, high`: holds `out` between the two.
+    Clamp,
+    /// `out, factors; len`: multiplies `out` by `factors`.
+    Multiply,
 }
 
 /// Which lines of a strip of bytes have a scale each.
@@ -104,6 +113,14 @@ impl BlockOp {
     /// GELU's approximation is `x × sigmoid(a × x + b × x³)`, with these `a` and `b`.
     pub const GELU: [f32; 2] = [1.595_769_2, 0.071_354_814];
 
+    /// Past this square the sigmoid of [`Self::Gelu`] is 0 or 1, and its series would turn back.
+    pub const GELU_REACH: f32 = 36.0;
+
+    /// The operands of [`Self::Gelu`]. Those for the error function were fitted, and come within 2.6e-5 of it.
+    pub fn gelu_series(is_exact: bool) -> [f32; 3] {
+        if is_exact { [1.595_015_8, 0.074_011_29, -0.000_703_033_7] } else { [Self::GELU[0], Self::GELU[1], 0.0] }
+    }
+
     /// That of its weights, if they are coded.
     pub fn coding(&self) -> Option<Coding> {
         match *self {
@@ -121,6 +138,10 @@ impl BlockOp {
             Self::Quantise => (&[true, false], 3),
             Self::SwiGlu | Self::GeGlu | Self::ClampedSwiGlu => (&[true, false], 1),
             Self::SoftCap => (&[true], 2),
+            Self::Centre => (&[true, false], 2),
+            Self::Gelu => (&[true], 4),
+            Self::Clamp => (&[true], 3),
+            Self::Multiply => (&[true, false], 1),
             Self::Softmax => (&[true, true, true], 2),
             Self::CodedProduct(_) => (&[true, false, false], 4),
             Self::ColumnProduct(_) => (&[true, true, false, false], 4),

@@ -177,6 +177,14 @@ impl StoredTensor {
         Self::gathered(rows.map(|row| (self, row)), 1)
     }
 
+    /// A view of a tensor of floats that a file lists, in rows of this width.
+    pub(crate) fn reshaped(&self, cols: usize) -> Option<Self> {
+        let (count, Run { bytes, offset, .. }) = (self.rows * self.cols, &self.runs[0]);
+        let shape = [count.checked_div(cols)?, cols, cols * self.stored_type.block_bytes];
+        (self.has_floats() && count.is_multiple_of(cols))
+            .then(|| Self::listed(bytes.clone(), *offset, self.stored_type, shape))
+    }
+
     /// Views of the even rows and of the odd ones, if they are as many.
     pub(crate) fn alternate_rows(&self) -> Option<[Self; 2]> {
         let half = |first: usize| {

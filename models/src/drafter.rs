@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::{Checkpoint, Reading};
 use crate::family::Drafting;
-use crate::files::{name_of, printable, read};
+use crate::files::{name_of, printable, read, shared_words};
 use crate::{Metadata, Quant, Result, families};
 
 /// A block, an assistant or a small model, before it is joined to a model.
@@ -52,18 +52,8 @@ impl Drafter {
     /// If the file `name` is an `mtp-*.gguf` that, but for its quant, is named as the `model`'s file is: how many of the
     /// model's words it has.
     pub fn likeness(name: &str, model: &str) -> Option<usize> {
-        let words = |name: &str| -> Vec<String> {
-            name.to_ascii_lowercase().trim_end_matches(".gguf").split(['-', '.']).map(String::from).collect()
-        };
-        let is_quant = |word: &&String| {
-            let has_digits =
-                |start: &&str| word.strip_prefix(start).is_some_and(|rest| rest.starts_with(char::is_numeric));
-            *word == "ud" || ["q", "iq", "f", "bf", "fp", "mxfp", "nvfp"].iter().any(has_digits)
-        };
-        let (own, model) = (words(name), words(model));
-        let (rest, mut others) = (own.iter().skip(1).take_while(|word| !is_quant(word)), model.iter());
-        let is_drafter = name.to_ascii_lowercase().ends_with(".gguf") && own[0] == "mtp";
-        (is_drafter && rest.clone().all(|word| others.any(|other| other == word))).then(|| rest.count())
+        let starts_so = ["mtp-", "mtp."].iter().any(|start| name.to_ascii_lowercase().starts_with(start));
+        shared_words(name, &["mtp"], model).filter(|_| starts_so)
     }
 }
 

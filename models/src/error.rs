@@ -73,6 +73,10 @@ pub enum ModelError {
 
     #[error("the drafter does not fit the model: {0}; give --draft one that was made for this model, or none")]
     OtherDrafter(String),
+    #[error(
+        "the encoder of images does not fit the model: {0}; give --mmproj one that was made for this model, or none"
+    )]
+    OtherEyes(String),
 
     #[error("the model's shape is not supported: {0}; use another model")]
     UnsupportedShape(String),

@@ -8,7 +8,7 @@ use crate::graph::{Graph, TensorId, ValueId};
 
 pub struct Family {
     pub types: &'static [ModelType],
-    /// Adds the nodes, the last of which gives the logits.
+    /// Adds the nodes, the last of which gives the logits, unless it sets another task.
     pub build: fn(&mut Builder) -> Result<ValueId>,
     pub drafting: Drafting,
     /// The keys that it reads of those that other families must leave off. With `nextn_predict_layers`, the blocks that
@@ -24,6 +24,8 @@ pub struct Family {
     pub names: &'static [(&'static str, &'static str)],
     /// Does to a folder's tensors what llama.cpp's converter does.
     pub convert: fn(&mut Checkpoint) -> Result<()>,
+    /// The rest of that, once the checkpoint has its name and its tokenizer.
+    pub finish: fn(&mut Checkpoint) -> Result<()>,
 }
 
 /// Adds a drafter's nodes for the model with this graph, and gives its [`crate::graph::Draft::carry`].
@@ -61,6 +63,7 @@ impl Family {
             configure,
             names: &[],
             convert: |_| Ok(()),
+            finish: |_| Ok(()),
         }
     }
 }

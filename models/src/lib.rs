@@ -8,6 +8,7 @@ mod checkpoint;
 mod config;
 mod drafter;
 mod error;
+mod eyes;
 mod families;
 mod family;
 mod files;
@@ -23,11 +24,14 @@ pub mod predictor;
 pub mod reference;
 #[doc(hidden)]
 pub mod synthetic;
+mod tower;
+mod towers;
 mod types;
 mod views;
 
 pub use drafter::Drafter;
 pub use error::ModelError;
+pub use eyes::Eyes;
 pub use folder::files as folder_files;
 pub use metadata::{Metadata, Value};
 pub use model::{Model, Weights};

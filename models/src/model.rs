@@ -6,11 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kernels_ir::layout::Row;
+use kernels_ir::task::Optics;
 
 use crate::checkpoint::{Reading, StoredTensor, check_unchanged};
 use crate::files::{name_of, read};
 use crate::graph::{Graph, TensorId};
-use crate::{Drafter, Metadata, ModelError, Quant, families};
+use crate::{Drafter, Eyes, Metadata, ModelError, Quant, families};
 
 pub trait Weights: Send + Sync {
     /// Fills `out`, which was made by `Row::zeros` with the tensor's layout and width.
@@ -39,6 +40,8 @@ pub struct Model {
     pub graph: Graph,
     /// Includes the tokenizer, the chat template and the sampling defaults.
     pub metadata: Metadata,
+    /// Its encoder of images.
+    pub eyes: Option<Box<Model>>,
     weights: Box<dyn Weights>,
     /// Those of a drafter from other files than the weights above.
     drafting: Option<Vec<StoredTensor>>,
@@ -47,7 +50,7 @@ pub struct Model {
 impl Model {
     /// `graph` must have passed [`Graph::validate`].
     pub fn new(name: String, graph: Graph, metadata: Metadata, weights: Box<dyn Weights>) -> Self {
-        Self { name, graph, metadata, weights, drafting: None }
+        Self { name, graph, metadata, eyes: None, weights, drafting: None }
     }
 
     /// Opens a GGUF file, the first part of a split one, or a safetensors folder. Only headers are read.
@@ -66,6 +69,25 @@ impl Model {
         let (graph, stored) = families::build_draft(&drafter.checkpoint, &bare, drafter.name.clone())?;
         (self.graph, self.drafting) = (graph, Some(stored));
         Ok(())
+    }
+
+    /// Takes the encoder in place of any that it has. After a failure it is as it was.
+    pub fn set_eyes(&mut self, eyes: &Eyes) -> Result<(), ModelError> {
+        let mut graph = self.graph.clone();
+        let (own, stored) = eyes.join(&mut graph, &self.metadata)?;
+        let eyes = Self::new(eyes.name.clone(), own, Metadata::default(), Box::new(stored));
+        (self.graph, self.eyes) = (graph, Some(Box::new(eyes)));
+        Ok(())
+    }
+
+    pub fn drop_eyes(&mut self) {
+        self.graph.forget_images();
+        self.eyes = None;
+    }
+
+    /// How it takes images, if it does.
+    pub fn optics(&self) -> Option<&Optics> {
+        self.eyes.as_ref()?.graph.task.optics()
     }
 
     /// Fills `out`, which was made by `Row::zeros` with the tensor's layout and width.

@@ -25,9 +25,16 @@ impl Checkpoint {
     }
 
     pub fn each_layer(&mut self, mut each: impl FnMut(&mut Layer) -> Result<()>) -> Result<()> {
-        let prefixes = self.tensors.keys().filter_map(|name| name.strip_suffix("attn_norm.weight"));
+        let norms = ["attn_norm.weight", "attn_output_norm.weight", "ln1.weight"];
+        let prefixes = self.tensors.keys().filter_map(|name| norms.iter().find_map(|norm| name.strip_suffix(norm)));
         let prefixes: Vec<String> = prefixes.map(|prefix| prefix.trim_end_matches("hc_").into()).collect();
         prefixes.iter().try_for_each(|prefix| each(&mut Layer { prefix, tensors: &mut self.tensors }))
+    }
+
+    /// Gives a tensor rows of this width, if it exists and can have them.
+    pub fn reshape(&mut self, name: &str, cols: usize) {
+        let reshaped = self.tensors.get(name).and_then(|tensor| tensor.reshaped(cols));
+        self.tensors.extend(reshaped.map(|tensor| (name.into(), tensor)));
     }
 
     /// Changes each number of the vectors with such names.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use artifact::{Artifact, ByteSize, Summary};
 use compiler::{Backend, CacheType, Compilation, Machine, Options, Predictor, Profile, Source, Split, Target};
 use models::graph::Graph;
-use models::{Drafter, Quant};
+use models::{Drafter, Eyes, Quant};
 
 use super::{positive, print, progress, report, tokens};
 use crate::cache::names::{self, name_of};
@@ -68,6 +68,12 @@ pub struct Flags {
     /// What guesses tokens: a small model with the same vocabulary, a drafter's file, none, or always [default: auto, the model's own where that is predicted to pay]
     #[arg(long, value_name = "MODEL")]
     draft: Option<String>,
+    /// The encoder that reads images: an mmproj file, or none [default: auto, the one that comes with the model]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    /// The most tokens for an image; larger ones are scaled down [default: the model's usual number, within half the context]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    image_tokens: Option<usize>,
     /// The type that safetensors are quantised to [default: Q8_0]
     #[arg(long, value_name = "TYPE")]
     quant: Option<Quant>,
@@ -207,10 +213,24 @@ impl Flags {
         let mut source = Source::open(path, self.quant.unwrap_or_default())?;
         self.stretch(&mut source.model.graph, context)?;
         self.choose_drafter(&mut source)?;
+        self.choose_eyes(&mut source, path)?;
         if !self.profile.is_empty() {
             source.profile = Some(Profile::read(&source.model, &self.profile)?);
         }
         Ok(source)
+    }
+
+    fn choose_eyes(&self, source: &mut Source, model: &Path) -> Result<()> {
+        let Some(path) = self.mmproj.as_deref().filter(|path| *path != "auto") else {
+            source.find_eyes(model);
+            return Ok(());
+        };
+        if path == "none" {
+            source.model.drop_eyes();
+            return Ok(());
+        }
+        let joined = Eyes::open(path, &source.model.graph.architecture).and_then(|eyes| source.model.set_eyes(&eyes));
+        joined.with_context(|| format!("cannot read images with {path:?}"))
     }
 
     fn choose_drafter(&self, source: &mut Source) -> Result<()> {
@@ -247,6 +267,7 @@ impl Flags {
             predictor: self.predictor.unwrap_or_default(),
             split: self.split.as_ref().and_then(|split| split.parse::<Split>().ok()),
             parallel,
+            image_tokens: self.image_tokens,
             ..Cache::options()
         })
     }

@@ -115,6 +115,10 @@ fn write_page(artifact: &Artifact, path: &Path) -> Result<()> {
         "{path:?} exists and is not the page of a plan, so it is left as it is; give --html another name"
     );
     let (summary, program) = (&artifact.manifest().summary, &artifact.program()?);
+    ensure!(
+        summary.task.is_generating(),
+        "--html shows how a model writes text, and this one embeds or ranks; leave it out"
+    );
     let (target, (graph, profile)) = (&compiler::Target::of(artifact)?, compiler::read_graph_and_profile(artifact)?);
     let page = page::Page { summary, program, target, graph: &graph, profile: profile.as_ref() };
     std::fs::write(path, page.to_html()).with_context(|| format!("cannot write {path:?}"))?;

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use artifact::{ByteSize, DrafterSummary, LayerSummary, Summary};
+use artifact::{ByteSize, DrafterSummary, EncoderSummary, LayerSummary, Summary};
+use engine::Task;
 
 use super::advice;
 
@@ -45,6 +46,10 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
     let quant = if summary.quant.is_empty() { String::new() } else { format!(", {}", summary.quant) };
     add("model", format!("{model} ({architecture}, {size} parameters{quant})"));
     add("target", target.clone());
+    if !summary.task.is_generating() {
+        encoder_lines(summary).into_iter().for_each(|(label, text)| add(label, text));
+        return lines;
+    }
     let yarn = if summary.yarn { " through YaRN" } else { "" };
     add("context", format!("{context} tokens{yarn}, {kv} cache, for a prompt and its reply together"));
     if summary.context_is_cut {
@@ -129,11 +134,33 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
         }
         None => {}
     }
+    if let Some((optics, encoder)) = summary.images.as_ref().zip(summary.encoder.as_ref()) {
+        let EncoderSummary { name, device, mapped_bytes, borrowed_bytes } = encoder;
+        let loan = Some(ByteSize(*borrowed_bytes)).filter(|size| size.0 > 0);
+        let loan = loan.map(|size| format!(", where it borrows up to {size}")).unwrap_or_default();
+        add("images", format!("{name} ({}, left in the file) runs on {device}{loan}", ByteSize(*mapped_bytes)));
+        add("", format!("an image takes up to {} tokens, and a larger one is scaled down", optics.tokens));
+    }
     let advice = advice::of(summary);
     add("limited by", advice.limit);
     for (index, remedy) in advice.remedies.into_iter().enumerate() {
         add(if index == 0 { "would help" } else { "" }, remedy);
     }
+    lines
+}
+
+/// For a model that embeds or ranks.
+fn encoder_lines(summary: &Summary) -> Vec<(&'static str, String)> {
+    let task = match summary.task {
+        Task::Embed(_) => format!("embeds a text as {} numbers", summary.dimensions.unwrap_or(0)),
+        _ => "ranks documents for a query".into(),
+    };
+    let mut lines = vec![("task", task), ("context", format!("{} tokens for each text", summary.context))];
+    for gpu in summary.gpus.iter().filter(|gpu| gpu.planned_bytes > 0) {
+        let [planned, budget] = [gpu.planned_bytes, gpu.budget_bytes].map(ByteSize);
+        lines.push(("GPU", format!("{} ({}): {planned} of {budget}", gpu.name, gpu.architecture)));
+    }
+    lines.push(("RAM", ByteSize(summary.host_bytes).to_string()));
     lines
 }
 

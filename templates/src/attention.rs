@@ -4,7 +4,7 @@ use kernels_ir::table::PAGE_TOKENS;
 use kernels_ir::{Bool, Builder, Extent, Float, Int, Pointer};
 
 use crate::index::{BLOCK, PAGE_BLOCKS};
-use crate::ops::Attention;
+use crate::ops::{Attention, Sight};
 use crate::step::{StepRow, StepTable};
 
 impl Attention {
@@ -25,16 +25,25 @@ impl Attention {
     }
 
     /// Chosen blocks count as if they were the whole context. This is a row's position in that.
-    pub(crate) fn seen_position<'k>(&self, position: Int<'k>) -> Int<'k> {
+    fn seen_position<'k>(&self, position: Int<'k>) -> Int<'k> {
         self.chosen.map_or(position, |most| ((position + 1) / BLOCK).min(most) * BLOCK + (position + 1) % BLOCK - 1)
     }
 
-    /// A row of the step, as it reads the cache.
+    /// A row of the step, as it reads the cache: its position is the last that it sees.
     pub(crate) fn reader<'k>(&self, k: &'k Builder, index: Int<'k>) -> StepRow<'k> {
-        let row = StepTable::new(k).row(index);
-        let Some(most) = self.chosen else { return row };
-        let page_list = k.buffer("chosen", 4 * self.rows.capacity * (most + 1)).at(index * (most + 1));
-        StepRow { position: self.seen_position(row.position), page_list, ..row }
+        let (table, Sight { is_bounded, sees_ahead }) = (StepTable::new(k), self.sight);
+        let mut row = table.row(index);
+        if let Some(most) = self.chosen {
+            let page_list = k.buffer("chosen", 4 * self.rows.capacity * (most + 1)).at(index * (most + 1));
+            return StepRow { position: self.seen_position(row.position), page_list, ..row };
+        }
+        row.floor = self.window.map_or(row.floor, |window| (row.position + 1).max(window) - window);
+        if is_bounded || sees_ahead {
+            let [back, ahead] = table.spot(index).sight();
+            row.floor = if is_bounded { row.floor.max(row.position - back) } else { row.floor };
+            row.position = if sees_ahead { row.position + ahead } else { row.position };
+        }
+        row
     }
 
     /// The page and the slot of a position among a reader's chosen blocks. Past the last, they repeat its block.
@@ -43,31 +52,21 @@ impl Attention {
         (block / PAGE_BLOCKS, block % PAGE_BLOCKS * BLOCK + position % BLOCK)
     }
 
-    /// The first position that a row at `own` sees.
-    pub(crate) fn first_seen<'k>(&self, k: &'k Builder, own: Int<'k>) -> Int<'k> {
-        self.window.map_or(k.int(0), |window| (own + 1).max(window) - window)
+    /// Whether a reader may be blind to the first positions.
+    pub(crate) fn has_floor(&self) -> bool {
+        self.window.is_some() || self.sight.is_bounded
     }
 
-    /// Where that position's page starts.
-    pub(crate) fn first_read<'k>(&self, k: &'k Builder, own: Int<'k>) -> Int<'k> {
-        self.first_seen(k, own) / PAGE_TOKENS * PAGE_TOKENS
+    pub(crate) fn sees<'k>(&self, reader: StepRow<'k>, position: Int<'k>) -> Bool<'k> {
+        // An earlier position wraps around to a large distance.
+        let floored = |at: Int<'k>| if self.has_floor() { at - reader.floor } else { at };
+        floored(position).below(floored(reader.position) + 1)
     }
 
-    pub(crate) fn sees<'k>(&self, own: Int<'k>, position: Int<'k>) -> Bool<'k> {
-        // A later position wraps around to a large distance.
-        self.window.map_or_else(|| position.below(own + 1), |window| (own - position).below(window))
-    }
-
-    /// Whether any of the rows from the first to the last is blind to any of so many positions from `start`.
-    pub(crate) fn hides_some<'k>(
-        &self,
-        k: &'k Builder,
-        [first, last]: [StepRow<'k>; 2],
-        start: Int<'k>,
-        len: usize,
-    ) -> Bool<'k> {
+    /// Whether any of the readers from the first to the last is blind to any of so many positions from `start`.
+    pub(crate) fn hides_some<'k>(&self, [first, last]: [StepRow<'k>; 2], start: Int<'k>, len: usize) -> Bool<'k> {
         let is_late = first.position.below(start + (len - 1));
-        is_late.select_int(1, start.below(self.first_seen(k, last.position)).select_int(1, 0)).equals(1)
+        is_late.select_int(1, start.below(last.floor).select_int(1, 0)).equals(1)
     }
 
     /// What multiplies a row's queries.

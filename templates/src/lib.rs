@@ -13,6 +13,7 @@ pub mod gpu;
 pub mod index;
 pub mod ops;
 mod pick;
+pub mod place;
 mod reduce;
 mod routing;
 pub mod rowwise;

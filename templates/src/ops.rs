@@ -85,6 +85,8 @@ pub struct Angles {
     pub pairs: usize,
     pub magnitude: f32,
     pub ahead: usize,
+    /// Whether the position is the spot's turn, and with the spot's row or column added where `axes[pair]` is 1 or 2.
+    pub has_axes: bool,
 }
 
 /// Turns `in_float` into `out_coded`. Only the CPU runs it, on what a GPU hands over.
@@ -178,6 +180,7 @@ pub struct Attention {
     pub rows: Rows,
     /// Whether the rows are consecutive positions of one sequence, as in prefill.
     pub one_sequence: bool,
+    /// With none, it only stores the keys and the values.
     pub heads: usize,
     pub kv_heads: usize,
     pub head_width: usize,
@@ -187,6 +190,7 @@ pub struct Attention {
     pub ramp: Option<(f32, usize)>,
     /// How many positions a row sees, its own among them, if not all.
     pub window: Option<usize>,
+    pub sight: Sight,
     /// The pages of a ring, if that is where keys and values are. They hold the window and a step's rows.
     pub ring_pages: Option<usize>,
     /// With this, a row sees only the blocks that a [`crate::index::Index`] with so many at most has put in `chosen`.
@@ -205,6 +209,15 @@ pub struct Attention {
     pub gated: bool,
     pub cache: CacheType,
     pub forms: Forms,
+}
+
+/// What a row's spot says of the positions that it sees; see [`kernels_ir::table::SIGHT`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sight {
+    /// Whether it sees none before its own text.
+    pub is_bounded: bool,
+    /// Whether it sees the rest of its text or image, which has been stored.
+    pub sees_ahead: bool,
 }
 
 /// What a row of `qkv` has after its queries.

@@ -56,6 +56,15 @@ pub enum Step {
     Weigh(usize, Operand),
     /// Adds the operand to so many channels from the first. Both numbers are whole spans.
     AddAt([usize; 2], Operand),
+    /// Takes their mean from all the channels, which are so many, and whole spans.
+    Centre(usize),
+    /// As [`kernels_ir::BlockOp::Gelu`].
+    Gelu {
+        is_exact: bool,
+    },
+    Clamp([f32; 2]),
+    /// Multiplies by the vector.
+    ScaleEach,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +108,11 @@ impl Operand {
 impl Rowwise {
     pub(crate) fn norm_run(&self) -> Option<usize> {
         self.steps.iter().find_map(|step| {
-            if let Step::Norm { run, .. } | Step::NormEach { run, .. } = step { Some(*run) } else { None }
+            if let Step::Norm { run, .. } | Step::NormEach { run, .. } | Step::Centre(run) = step {
+                Some(*run)
+            } else {
+                None
+            }
         })
     }
 
@@ -111,7 +124,7 @@ impl Rowwise {
     pub(crate) fn vector<'k>(&self, k: &'k Builder, step: usize) -> Pointer<'k> {
         let len = match self.steps[step] {
             Step::Norm { run, .. } => run,
-            Step::Shift | Step::NormEach { .. } => self.width,
+            Step::Shift | Step::ScaleEach | Step::NormEach { .. } => self.width,
             _ => 1,
         };
         k.buffer(&format!("vector{step}"), 4 * padded(len))

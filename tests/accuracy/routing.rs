@@ -9,7 +9,14 @@ use templates::ops::{Route, Rows};
 
 /// Each choice's expert and weight.
 fn routed(subgroup: usize, op: &Route, scores: &[f32]) -> Vec<(usize, f32)> {
-    let gpu = Gpu { processors: 6, subgroup, shared_bytes: 32 << 10, tensor_cores: false, float_mma: false };
+    let gpu = Gpu {
+        processors: 6,
+        subgroup,
+        shared_bytes: 32 << 10,
+        tensor_cores: false,
+        float_mma: false,
+        rounds_inputs: false,
+    };
     let kernel = verify(gpu.route(op).remove(0)).unwrap();
     let mut buffers = [
         Buffer::holding(scores.iter().flat_map(|score| score.to_le_bytes()).collect()),

@@ -43,6 +43,7 @@ impl Model {
             given: Given::KeysAndValues,
             ramp: None,
             window: None,
+            sight: Default::default(),
             ring_pages: None,
             chosen: None,
             sinks: false,

@@ -34,7 +34,7 @@ pub fn embedding_is_exact_for_every_layout(isa: Isa) {
 pub fn angles_follow_the_position(isa: Isa) {
     let mut rig = Rig::new(isa);
     for (capacity, count) in STEPS {
-        let op = Angles { rows: all_rows(capacity), pairs: 7, magnitude: 1.25, ahead: 0 };
+        let op = Angles { rows: all_rows(capacity), pairs: 7, magnitude: 1.25, has_axes: false, ahead: 0 };
         let frequencies: Vec<f32> = (0..op.pairs).map(|pair| 0.2f32.powi(pair as i32)).collect();
         let row = |_| StepRow { position: rig.rng.random_range(0..200_000), ..StepRow::default() };
         let rows: Vec<_> = (0..count).map(row).collect();

@@ -1,9 +1,12 @@
 //! Collects a program's buffers, weights, kernels and steps, making each the first time that it is asked for.
 
+mod encoding;
+
 use std::collections::HashMap;
 use std::fmt::Debug;
 
 use artifact::{Action, Bank, Buffer, BufferId, Contents, GpuKernel, Home, Lane, Probe, Program, Queue, Slice, Step};
+use encoding::Encoding;
 use kernels_ir::layout::padded;
 use kernels_ir::{Extent, Kernel};
 use models::graph::{Graph, RotaryId, StoreId, TensorId};
@@ -60,6 +63,9 @@ pub(super) struct Assembler<'a> {
     /// The tables from which a GPU fetches the rows of its drafter's guesses.
     pub fetched_tables: Vec<TensorId>,
     gpus: Vec<Gpu>,
+    encoding: Option<Encoding>,
+    /// What the rows' spots add to each step table.
+    spot_bytes: u64,
     arena: Arena,
     /// For some GPUs, the memory that the schedule in hand has for its arena.
     loans: HashMap<usize, Slice>,
@@ -112,6 +118,8 @@ impl<'a> Assembler<'a> {
             wave: None,
             fetched_tables: fetched_tables(staged, plan),
             gpus: plan.cards.iter().map(|card| card.templates()).collect(),
+            encoding: None,
+            spot_bytes: if graph.shows_images { kernels_ir::table::spot_bytes(plan.chunk) as u64 } else { 0 },
             arena: Arena::default(),
             loans: HashMap::new(),
             stage_start: 0,
@@ -130,7 +138,9 @@ impl<'a> Assembler<'a> {
             Home::Pinned => format!("pinned.{name}"),
             Home::Gpu(gpu) => format!("gpu{gpu}.{name}"),
             Home::Disk => format!("disk.{name}"),
+            Home::Mapped => format!("mapped.{name}"),
         };
+        let name = if self.encoding.is_some() { format!("encoder.{name}") } else { name };
         *self.buffers.entry(name).or_insert_with_key(|name| {
             self.program.buffers.push(Buffer { name: name.clone(), home, contents, len_bytes: 0 });
             BufferId(self.program.buffers.len() - 1)
@@ -151,7 +161,9 @@ impl<'a> Assembler<'a> {
         if let (Device::Gpu(gpu), None) = (device, row_bytes) {
             return self.arena.part(gpu, name, len_bytes);
         }
-        let offset = self.wave.map_or(0, |wave| (wave.index * wave.rows * row_bytes.unwrap_or(0)) as u64);
+        // Beside an encoder's GPU, the host needs only one wave's rows at a time.
+        let wave = self.wave.filter(|_| self.encoding.is_none() || self.gpus.is_empty() || device != Device::Cpu);
+        let offset = wave.map_or(0, |wave| (wave.index * wave.rows * row_bytes.unwrap_or(0)) as u64);
         Slice { buffer: self.grown(device, name, offset + len_bytes), offset, len_bytes }
     }
 
@@ -208,7 +220,10 @@ impl<'a> Assembler<'a> {
     pub fn step_table(&mut self, device: Device) -> Slice {
         let wave = self.wave.map(|wave| wave.index);
         let name = wave.map_or("table".to_owned(), |wave| format!("table_of_wave{wave}"));
-        Slice { buffer: self.buffer(device.home(), &name, Contents::Table { wave }), offset: 0, len_bytes: 0 }
+        let buffer = self.buffer(device.home(), &name, Contents::Table { wave });
+        self.program.buffers[buffer.0].len_bytes =
+            self.encoding.as_ref().map_or(self.spot_bytes, |own| own.table_bytes);
+        Slice { buffer, offset: 0, len_bytes: 0 }
     }
 
     /// One owner's part of a buffer that lasts.
@@ -229,20 +244,31 @@ impl<'a> Assembler<'a> {
 
     /// Stores items one after another.
     pub fn weights(&mut self, home: Home, items: Vec<Item>) -> Vec<Slice> {
+        let home = match (home, &self.encoding) {
+            (Home::Gpu(_), Some(_)) => return self.segment_weights(items),
+            (_, Some(_)) => Home::Mapped,
+            (home, None) => home,
+        };
         let key = (home, items);
         if let Some(slices) = self.placed.get(&key) {
             return slices.clone();
         }
-        let buffer = self.buffer(home, "weights", Contents::Section);
-        let slices: Vec<Slice> = key.1.iter().map(|item| self.append(buffer, item.len_bytes(self.graph))).collect();
+        let slices = self.store(home, "weights", &key.1);
+        self.placed.insert(key, slices.clone());
+        slices
+    }
+
+    /// Adds items to a section, even if it has them.
+    fn store(&mut self, home: Home, name: &str, items: &[Item]) -> Vec<Slice> {
+        let buffer = self.buffer(home, name, Contents::Section);
+        let slices: Vec<Slice> = items.iter().map(|item| self.append(buffer, item.len_bytes(self.graph))).collect();
         let (Buffer { name, len_bytes, .. }, sections) = (self.program.buffer(buffer), &mut self.catalog.sections);
         let index = sections.iter().position(|section| section.name == *name).unwrap_or_else(|| {
             sections.push(Section { name: name.clone(), len_bytes: 0, items: vec![] });
             sections.len() - 1
         });
         sections[index].len_bytes = *len_bytes;
-        sections[index].items.extend_from_slice(&key.1);
-        self.placed.insert(key, slices.clone());
+        sections[index].items.extend_from_slice(items);
         slices
     }
 
@@ -309,7 +335,13 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    fn add_kernel(&mut self, device: Device, kernel: Kernel) -> usize {
+    fn add_kernel(&mut self, device: Device, mut kernel: Kernel) -> usize {
+        // An encoder's pages are as many as its rows, whatever the cache of the program that it moves in with.
+        for param in &mut kernel.params {
+            if let (Extent::PerPage(len), Some(encoding)) = (param.extent, &self.encoding) {
+                param.extent = Extent::Bytes(len * encoding.pages);
+            }
+        }
         *self.indices.entry((device, kernel)).or_insert_with_key(|(_, kernel)| match device {
             Device::Cpu => {
                 self.program.routines.push(kernel.clone());
@@ -341,6 +373,10 @@ impl<'a> Assembler<'a> {
             }
             (Some((_, Arg::Store(store))), Extent::PerPage(len)) => {
                 self.reserve(device, (name, Contents::Cache), store.0, len)
+            }
+            (Some((_, Arg::Store(store))), Extent::Bytes(len)) => {
+                let name = format!("{name}_{}_{len}", self.graph.store(store).heads());
+                self.reserve(device, (&name, Contents::Lasting), 0, len)
             }
             (Some((_, Arg::Store(store))), Extent::PerSlot(len)) => {
                 self.reserve(device, (name, Contents::State), store.0, len)

@@ -1,6 +1,6 @@
 //! Lowers attention. Each part takes some key heads, with their queries and their columns of the output.
 
-use models::graph::{Attend, Indexer, RotaryId, StoreId, TensorId};
+use models::graph::{Attend, Indexer, RotaryId, Sight, StoreId, TensorId};
 use templates::cpu::Cpu;
 use templates::gpu::Gpu;
 use templates::index::{BLOCK, Index};
@@ -62,6 +62,7 @@ impl Pass<'_, '_> {
             let attention = ops::Attention {
                 given: [Given::Nothing, Given::Keys, Given::KeysAndValues][inputs.len() - 1],
                 ramp: op.ramp.map(|ramp| (ramp.slope, ramp.interval)),
+                sight: self.sight(op),
                 sinks: op.sinks.is_some(),
                 bias: !op.biases.is_empty(),
                 value_norm: op.value_norm,
@@ -79,6 +80,12 @@ impl Pass<'_, '_> {
             self.attend(device, &attention, (op.store, op.rotary), "mixed", &args);
             self.output_product(device, Selection::cols(graph, output, queries), sums);
         }
+    }
+
+    /// An image's rows are never decoded.
+    pub(super) fn sight(&self, op: &Attend) -> ops::Sight {
+        let sees_ahead = op.sight != Sight::Earlier && self.is_prefill();
+        ops::Sight { is_bounded: !self.graph.task.is_generating(), sees_ahead }
     }
 
     /// Writes `chosen`, and says how many whole blocks that has at most. Every part does all of it.
@@ -131,6 +138,7 @@ impl Pass<'_, '_> {
             scale,
             ramp: None,
             window: store.window(),
+            sight: ops::Sight::default(),
             ring_pages: self.plan.keeping.ring_pages(store),
             chosen: None,
             sinks: false,

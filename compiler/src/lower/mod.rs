@@ -7,6 +7,7 @@ mod arena;
 mod assembler;
 mod attention;
 mod draft;
+mod encoder;
 mod experts;
 mod ffn;
 mod hadamard;
@@ -24,6 +25,7 @@ use std::collections::HashMap;
 
 use artifact::{Action, Program, Queue, Schedule, Slice, Step};
 use assembler::{Arg, Assembler, Device, Wave};
+pub(crate) use encoder::{LoweredEncoder, lower_encoder};
 use kernels_ir::layout::padded;
 use models::graph::{self, Graph, TensorId, ValueId};
 use rows::Sums;
@@ -211,6 +213,8 @@ impl<'p, 'a> Pass<'p, 'a> {
             &Work::Experts(experts) => self.experts(placed, experts, &mut sums),
             Work::Blend(op) => self.blend(placed, op, &mut sums),
             &Work::Recall(op, grams) => self.recall(placed, op, grams, &mut sums),
+            Work::Mix(op, _) => self.mix(stage, op),
+            Work::Merge(_) => self.merge(stage),
         }
         self.reduce(placed, &sums);
         stage.after.iter().for_each(|chain| self.chain(chain));

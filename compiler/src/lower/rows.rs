@@ -1,6 +1,6 @@
 //! Lowers what happens to values outside stages: looking them up, moving them, summing their parts, and chains.
 
-use artifact::{Action, Contents, Grams, Home, LookUp, Slice};
+use artifact::{Action, Contents, Grams, Home, LookUp, RowRun, Slice};
 use models::graph::{Pointwise, Rotary, RotaryId, Tensor, TensorId, ValueId};
 use templates::cpu::Cpu;
 use templates::ops::{self, Forms, Tokens};
@@ -65,6 +65,9 @@ impl<'a> Pass<'_, 'a> {
     pub(super) fn open(&mut self) {
         self.holders = vec![Device::Cpu];
         self.look_up();
+        if self.graph.shows_images && self.is_prefill() {
+            self.give(self.staged.lookups[0].1);
+        }
         for chain in &self.staged.opening {
             // Streams that start alike cross the link as one.
             let widens = self.staged.width(chain.result) > self.staged.width(chain.source.value);
@@ -72,6 +75,14 @@ impl<'a> Pass<'_, 'a> {
             self.chain(chain);
         }
         self.angles();
+    }
+
+    /// Has the host write those of a value's rows that come from an image.
+    pub(super) fn give(&mut self, value: ValueId) {
+        let (count, width) = (self.rows.capacity, self.staged.width(value));
+        let slice = self.asm.scratch(Device::Cpu, self.staged.buffer(value), self.rows_bytes(width));
+        let first = self.asm.wave.map_or(0, |wave| wave.index * count);
+        self.asm.on_host(Action::Give(RowRun { slice, first, count, width }));
     }
 
     pub(super) fn embedding(&self, id: TensorId, tokens: Tokens) -> ops::Embed {
@@ -108,14 +119,13 @@ impl<'a> Pass<'_, 'a> {
 
     /// A table stays in RAM where a drafter or a product reads it too, or where its rows must be transformed.
     fn stays_on_disk(&self, id: TensorId) -> bool {
+        if !self.plan.tiers.leaves_tables {
+            return false;
+        }
         let is_head = id == self.staged.head().1 && self.plan.stages[self.plan.body().len()].gpus.is_empty();
         let drafter = self.staged.draft.as_ref().filter(|_| self.plan.draft.is_some());
         let is_drafted = drafter.is_some_and(|draft| draft.lookups.iter().any(|&(table, _)| table == id));
-        self.plan.tiers.leaves_tables
-            && self.staged.prefix.is_empty()
-            && !is_head
-            && !is_drafted
-            && self.fold_of(id).is_none()
+        self.staged.prefix.is_empty() && !is_head && !is_drafted && self.fold_of(id).is_none()
     }
 
     fn look_up_on_disk(&mut self, id: TensorId, grams: Option<Grams>, value: ValueId) {
@@ -131,10 +141,18 @@ impl<'a> Pass<'_, 'a> {
         let (graph, rows) = (self.graph, self.rows);
         for index in self.staged.rotaries().filter(|&index| !graph.rotaries[index].frequencies.is_empty()) {
             let rotary @ &Rotary { magnitude, is_ahead, .. } = &graph.rotaries[index];
-            let op = ops::Angles { rows, pairs: rotary.frequencies.len(), magnitude, ahead: is_ahead.into() };
+            // An encoder's rows lie one text after another, so even a plain rotation goes by their spots.
+            let (pairs, has_axes) = (
+                rotary.frequencies.len(),
+                graph.shows_images && !rotary.axes.is_empty() || !graph.task.is_generating(),
+            );
+            let op = ops::Angles { rows, pairs, magnitude, ahead: is_ahead.into(), has_axes };
             let words = Item::Words(rotary.frequencies.iter().map(|frequency| frequency.to_bits()).collect());
             let (frequencies, angles) = (self.asm.weight(Device::Cpu, words), angles_of(RotaryId(index)));
-            let args = [("frequencies", Arg::Slice(frequencies)), ("angles", Arg::Scratch(&angles))];
+            let mut args = vec![("frequencies", Arg::Slice(frequencies)), ("angles", Arg::Scratch(&angles))];
+            let axes =
+                || Item::Words((0..pairs).map(|pair| rotary.axes.get(pair).map_or(0, |&axis| axis.into())).collect());
+            args.extend(has_axes.then(|| ("axes", Arg::Slice(self.asm.weight(Device::Cpu, axes())))));
             self.asm.run_on_cpu(&op, |op| vec![Cpu::angles(op)], &args);
             for gpu in (0..self.plan.cards.len()).map(Device::Gpu) {
                 self.asm.copy_rows((Device::Cpu, &angles), (gpu, &angles), (rows.capacity * op.pairs * 8) as u64);
@@ -236,7 +254,8 @@ impl<'a> Pass<'_, 'a> {
             rowwise::Operand { buffer: buffers.iter().take_while(|&&other| other != buffer).count(), row_width, start }
         };
         let most_rows = if self.staged.prefix.is_empty() { self.plan.chunk } else { self.rows.capacity };
-        let gathers_from = (self.rows.wanted && source.is_value).then_some(most_rows);
+        let gathers_from =
+            (self.rows.wanted && source.is_value && self.graph.task.is_generating()).then_some(most_rows);
         let source = operand(source);
         let (mut steps, mut args) = (vec![], vec![]);
         for (index, &link) in links.iter().enumerate() {
@@ -252,6 +271,10 @@ impl<'a> Pass<'_, 'a> {
                 Link::Map(Pointwise::ScaleBy(number), _) => (Step::ScaleBy, Some(number)),
                 Link::Map(Pointwise::Shift(vector), _) => (Step::Shift, Some(vector)),
                 Link::Map(Pointwise::SoftCap(cap), _) => (Step::SoftCap(cap), None),
+                Link::Map(Pointwise::Centre, _) => (Step::Centre(width), None),
+                Link::Map(Pointwise::Gelu { is_exact }, _) => (Step::Gelu { is_exact }, None),
+                Link::Map(Pointwise::Clamp(bounds), _) => (Step::Clamp(bounds), None),
+                Link::Map(Pointwise::ScaleEach(vector), _) => (Step::ScaleEach, Some(vector)),
                 Link::Silu => (Step::Silu, None),
                 Link::Map(Pointwise::Repeat(times), _) => (Step::Repeat(width / times), None),
                 Link::Map(Pointwise::NormEach { norm, run }, _) => {

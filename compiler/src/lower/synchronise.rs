@@ -69,6 +69,8 @@ pub(super) fn accesses(program: &Program, step: &Step) -> Vec<(Slice, bool)> {
         Action::Copy { from, to, .. } => vec![(from, false), (to, true)],
         Action::Gather { list, from, to, evicts, .. } => vec![(list, evicts), (from, false), (to, !evicts)],
         Action::Want(want) => vec![(want.list, false)],
+        Action::Give(run) => vec![(run.slice, true)],
+        Action::Take(run) => vec![(run.slice, false)],
         Action::LookUp(ref op) => op.accesses().collect(),
         Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => vec![],
     }

@@ -12,7 +12,7 @@ use models::{ModelError, Weights};
 use super::{Catalog, Item, Runs, count, joined, stacked};
 
 pub(crate) struct Unpacker {
-    artifact: Artifact,
+    artifact: Arc<Artifact>,
     section_names: Vec<String>,
     /// For each tensor, the pieces that hold each run of its rows.
     tensors: Vec<Vec<(Range<usize>, Vec<Piece>)>>,
@@ -40,7 +40,7 @@ enum Form {
 
 impl Unpacker {
     /// Checks that the catalog covers every weight of the graph. Tensors that were stored as f32 get that layout.
-    pub fn new(artifact: Artifact, graph: &mut Graph, catalog: Catalog) -> Result<Self, ArtifactError> {
+    pub fn new(artifact: Arc<Artifact>, graph: &mut Graph, catalog: Catalog) -> Result<Self, ArtifactError> {
         let incomplete = || artifact.damaged("its catalog does not match its weights");
         let mut pieces: Vec<Vec<(Range<usize>, Piece)>> = vec![vec![]; graph.tensors.len()];
         for (section, listed) in catalog.sections.iter().enumerate() {

@@ -60,6 +60,7 @@ pub(crate) fn ranked<'a>(
         let cards = chosen.iter().map(|&index| target.cards[index].clone()).collect();
         Placer {
             units: units.clone(),
+            has_mutual_images: staged.graph.has_mutual_images(),
             width,
             table_bytes: tables.clone().map(|table| table.layout.matrix_bytes(table.rows, table.cols) as f64).sum(),
             gram_rows: staged.grams.iter().map(|(grams, _)| grams.hashing.heads.len()).sum(),

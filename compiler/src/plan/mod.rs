@@ -28,7 +28,8 @@ use tiers::Tiers;
 pub(crate) use units::{Context, Keeping, Kind, Units};
 
 use crate::pack::{Runs, count, joined};
-use crate::{Card, Host, PREFILL_ROWS};
+use crate::stages::Staged;
+use crate::{CacheType, Card, Host, PREFILL_ROWS};
 
 /// How several GPUs divide a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +49,8 @@ pub(crate) struct Plan {
     pub split: Split,
     pub capacity: Capacity,
     pub keeping: Keeping,
+    /// Whether an image's rows see those after them, so that no chunk may be cut within one.
+    pub has_mutual_images: bool,
     /// The most rows in a step of prefill. Past a short chunk's, those have a schedule of their own.
     pub chunk: usize,
     /// Of the values that pass from layer to layer.
@@ -103,6 +106,35 @@ pub(crate) enum Site {
 }
 
 impl Plan {
+    /// An encoder runs whole on one device: a card, which comes with its index, or else the CPU.
+    pub fn for_encoder(staged: &Staged<'_>, card: Option<(usize, &Card)>, host: Host, context: usize) -> Self {
+        let keeping = Keeping { kv: CacheType::F16, context, parallel: 1 };
+        let (site, gpus) = if card.is_some() { (Site::Gpu(0), vec![0]) } else { (Site::Cpu, vec![]) };
+        let place = |units: Units| Placement {
+            units,
+            gpus: gpus.clone(),
+            parts: vec![Part { site, units: joined(Some(0..units.total)) }],
+        };
+        Self {
+            chosen: card.iter().map(|&(index, _)| index).collect(),
+            cards: card.iter().map(|&(_, card)| card.clone()).collect(),
+            host,
+            split: Split::Layers,
+            capacity: Capacity { pages: context.div_ceil(PAGE_TOKENS), slots: 0 },
+            keeping,
+            has_mutual_images: false,
+            chunk: PREFILL_ROWS,
+            width: staged.width,
+            streams: false,
+            tiers: Tiers::default(),
+            lookahead: None,
+            sparsity: None,
+            stages: Units::of_all(staged, keeping, false).into_iter().map(place).collect(),
+            draft: None,
+            placed_bytes: vec![],
+        }
+    }
+
     /// The stages before the head.
     pub fn body(&self) -> &[Placement] {
         &self.stages[..self.stages.len() - 1]
@@ -123,7 +155,8 @@ impl Plan {
         let is_plain = |stage: &Placement| {
             !stage.gpus.is_empty() && !stage.parts.iter().any(|part| matches!(part.site, Site::Cached(_)))
         };
-        if self.split == Split::Layers && self.cards.len() > 1 && self.body().iter().all(is_plain) { 4 } else { 1 }
+        let has_runs = self.split == Split::Layers && self.cards.len() > 1;
+        if has_runs && !self.has_mutual_images && self.body().iter().all(is_plain) { 4 } else { 1 }
     }
 
     /// The stages in which a budget lets the CPU skip work.

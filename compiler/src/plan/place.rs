@@ -17,6 +17,7 @@ pub(crate) struct Placer<'a> {
     /// For each stage, the head last.
     pub units: Vec<Units>,
     pub width: usize,
+    pub has_mutual_images: bool,
     /// Of the tables that tokens are looked up in.
     pub table_bytes: f64,
     /// The rows of n-grams that a token looks up.
@@ -77,6 +78,7 @@ impl Placer<'_> {
         let stages = stages.into_iter().map(|stage| stage.placement).collect();
         let Self { chosen, cards, host, split, capacity, keeping, chunk, width, .. } = self.clone();
         let plan = Plan {
+            has_mutual_images: self.has_mutual_images,
             chosen,
             cards,
             host,

@@ -134,6 +134,7 @@ impl Units {
                 Work::Blend(op) => {
                     Self::resident(graph, &Vec::from_iter([op.down, op.up].into_iter().chain(op.inject)), 1, 1, 5)
                 }
+                Work::Mix(..) | Work::Merge(_) => Self::resident(graph, &[], 1, 1, 4),
                 Work::Recall(op, _) => {
                     let taps = graph.tensor(op.taps);
                     let state_bytes = (4 * taps.rows * ((taps.cols - 1) * op.dilation + MAX_GUESSES)) as f64;

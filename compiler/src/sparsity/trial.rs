@@ -64,7 +64,14 @@ fn no_room(folder: &Path, error: &std::io::Error) -> CompileError {
 fn load(source: &Source, staged: &Staged<'_>, plan: &Plan, scratch: Scratch<'_>) -> Result<Engine, CompileError> {
     let destination = Destination::temporary(scratch.folder, scratch.notes)?;
     let lowered = lower(staged, None, plan);
-    let writer = write_sections(source, &lowered, vec![], Summary::default(), destination, &mut |_| ())?;
+    let writer = write_sections(
+        &lowered.program,
+        &[(&source.model, &lowered.catalog)],
+        vec![],
+        Summary::default(),
+        destination,
+        &mut |_| (),
+    )?;
     Engine::load(&Arc::new(writer.finish_unnamed()?), &Settings::default()).map_err(failed)
 }
 

@@ -1,6 +1,6 @@
 //! Strings the operations between stages into chains, and lets a stage add to a value in place of a chain.
 
-use models::graph::{Entry, Graph, Op, Pointwise, ValueId};
+use models::graph::{Entry, Op, Pointwise, ValueId};
 
 use super::{Chain, Link, Operand, Staged, Work, unsupported};
 use crate::CompileError;
@@ -34,14 +34,16 @@ pub(super) fn fuse(staged: &mut Staged<'_>) -> Result<(), CompileError> {
     let mut chains = vec![];
     for (value, node) in entry.values().rev().filter(|(_, node)| is_rowwise(&node.op)) {
         if uses[value.0] == Use::Whole || uses[value.0] != Use::Never && slice_start(&node.op).is_none() {
-            chains.push(chain_to(graph, entry, value, &mut uses));
+            chains.push(chain_to(staged, value, &mut uses));
         }
     }
     for chain in chains.into_iter().rev() {
         let before = staged.stages.iter_mut().rfind(|stage| stage.result < chain.result);
         before.map_or(&mut staged.opening, |stage| &mut stage.after).push(chain);
     }
-    check_head(staged, last)?;
+    if graph.task.is_generating() {
+        check_head(staged, last)?;
+    }
     fuse_sums(staged);
     Ok(())
 }
@@ -63,7 +65,7 @@ fn operand(entry: &Entry, value: ValueId) -> Operand {
 }
 
 /// The longest chain that ends in a value. Those within it are then never read.
-fn chain_to(graph: &Graph, entry: &Entry, result: ValueId, uses: &mut [Use]) -> Chain {
+fn chain_to(Staged { graph, entry, widths, .. }: &Staged<'_>, result: ValueId, uses: &mut [Use]) -> Chain {
     let (mut value, mut links, mut norm_run) = (result, vec![], None);
     loop {
         let node = entry.node(value);
@@ -79,6 +81,10 @@ fn chain_to(graph: &Graph, entry: &Entry, result: ValueId, uses: &mut [Use]) -> 
             (&Op::Map(map @ Pointwise::NormEach { run, .. }), &[x]) => match norm_run.replace(run) {
                 Some(other) if other != run => break,
                 _ => (Link::Map(map, None), x),
+            },
+            (Op::Map(Pointwise::Centre), &[x]) => match norm_run.replace(widths[x.0]) {
+                Some(other) if other != widths[x.0] => break,
+                _ => (Link::Map(Pointwise::Centre, None), x),
             },
             (Op::Map(Pointwise::Add), &[x, y]) => (Link::Map(Pointwise::Add, Some(operand(entry, x.min(y)))), x.max(y)),
             (&Op::Map(map), &[x, ref other @ ..]) => (Link::Map(map, other.first().map(|&y| operand(entry, y))), x),
@@ -117,7 +123,7 @@ fn fuse_sums(staged: &mut Staged<'_>) {
             };
             if let Some(&Link::Map(Pointwise::Add, Some(Operand { value: onto, .. }))) = first.links.first()
                 && first.source.value == stage.result
-                && !matches!(stage.work, Work::Blend(_))
+                && !matches!(stage.work, Work::Blend(_) | Work::Mix(..) | Work::Merge(_))
                 && is_last_use(onto)
                 && is_last_use(stage.result)
             {

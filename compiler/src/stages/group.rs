@@ -1,6 +1,6 @@
 //! Gathers each operation that has a store or experts with the products around it.
 
-use models::graph::{Entry, Op, Pointwise, TensorId, ValueId};
+use models::graph::{Entry, Graph, Node, Op, Pointwise, Sight, TensorId, ValueId};
 
 use super::{Core, Experts, Input, Stage, Work, unsupported};
 use crate::CompileError;
@@ -8,7 +8,7 @@ use crate::CompileError;
 type Lookups = Vec<(TensorId, ValueId)>;
 
 /// The stages have no chains yet.
-pub(super) fn group(entry: &Entry) -> Result<(Lookups, Vec<Stage<'_>>), CompileError> {
+pub(super) fn group<'a>(graph: &Graph, entry: &'a Entry) -> Result<(Lookups, Vec<Stage<'a>>), CompileError> {
     let mut readers: Vec<Vec<&Op>> = vec![vec![]; entry.nodes.len()];
     entry.nodes.iter().for_each(|node| node.inputs.iter().for_each(|input| readers[input.0].push(&node.op)));
     let (mut lookups, mut stages) = (vec![], vec![]);
@@ -32,7 +32,19 @@ pub(super) fn group(entry: &Entry) -> Result<(Lookups, Vec<Stage<'_>>), CompileE
             (&Op::Linear(output), &[core]) if has_store(&entry.node(core).op) && !feeds_core => {
                 mixer(entry, core, output)?
             }
+            (&Op::Linear(matrix), &[x]) if !graph.task.is_generating() && !feeds_core => {
+                let is_private = readers[x.0].iter().all(|op| matches!(op, Op::Linear(_)));
+                (if is_private { encoder_input(entry, x) } else { input_of(entry, x) }, Work::Product(matrix))
+            }
             (&Op::Linear(matrix), &[x]) if !feeds_core => (input_of(entry, x), Work::Product(matrix)),
+            (Op::Attend(op), &[queries, keys, values]) if op.sight == Sight::Whole => {
+                // Its kernels overwrite the queries, and read the others side by side.
+                if [queries, keys, values].iter().any(|input| readers[input.0].len() > 1) {
+                    return Err(unsupported(node.layer, "something else reads the inputs of attention"));
+                }
+                (Input::plain(queries), Work::Mix(op, [keys, values]))
+            }
+            (&Op::Merge(group), &[x]) => (Input::plain(x), Work::Merge(group)),
             (Op::Mlp(mlp), &[x]) => (input_of(entry, x), Work::Dense(mlp)),
             (Op::Mlp(mlp), &[x, weights]) => {
                 let Op::Route(route) = &entry.node(weights).op else { unreachable!("the graph is valid") };
@@ -51,11 +63,14 @@ pub(super) fn group(entry: &Entry) -> Result<(Lookups, Vec<Stage<'_>>), CompileE
         };
         stages.push(Stage { layer: node.layer, input, work, result, onto: None, after: vec![], keeps: None });
     }
+    if stages.is_empty() {
+        return Err(unsupported(0, "there is no product"));
+    }
     Ok((lookups, stages))
 }
 
 fn has_store(op: &Op) -> bool {
-    matches!(op, Op::Attend(_) | Op::Latent(_) | Op::Conv(_) | Op::Scan(_))
+    matches!(op, Op::Latent(_) | Op::Conv(_) | Op::Scan(_)) || matches!(op, Op::Attend(op) if op.sight != Sight::Whole)
 }
 
 fn mixer(entry: &Entry, core: ValueId, output: TensorId) -> Result<(Input, Work<'_>), CompileError> {
@@ -92,4 +107,23 @@ fn input_of(entry: &Entry, value: ValueId) -> Input {
         }
         _ => Input::plain(value),
     }
+}
+
+/// It also takes in what an encoder does on both sides of a norm, or between two products.
+fn encoder_input(entry: &Entry, value: ValueId) -> Input {
+    let peel = |value: ValueId| match *entry.node(value) {
+        Node { op: Op::Map(map), ref inputs, .. }
+            if matches!(
+                map,
+                Pointwise::Centre | Pointwise::Shift(_) | Pointwise::Gelu { .. } | Pointwise::Clamp(_)
+            ) =>
+        {
+            (Some(map), inputs[0])
+        }
+        _ => (None, value),
+    };
+    let (after, inner) = peel(value);
+    let input = input_of(entry, inner);
+    let (before, value) = if input.part.is_none() { peel(input.value) } else { (None, input.value) };
+    Input { value, around: [before, after], ..input }
 }

@@ -6,6 +6,7 @@
 mod allocate;
 mod fuse;
 mod group;
+mod segments;
 
 use std::ops::Range;
 
@@ -30,10 +31,13 @@ pub(crate) struct Staged<'a> {
     pub lookups: Vec<(TensorId, ValueId)>,
     pub grams: Vec<(&'a Grams, ValueId)>,
     pub opening: Vec<Chain>,
-    /// The last is the head. Its chain, if it has one, treats each logit on its own.
+    /// Unless it is an encoder, the last is the head. Its chain, if it has one, treats each logit on its own.
     pub stages: Vec<Stage<'a>>,
     /// The name and the width of each buffer that values take turns in.
     pub buffers: Vec<(String, usize)>,
+    /// For an encoder: the segments in which each stage starts and ends, and whether each buffer outlasts one.
+    pub segments: Vec<[usize; 2]>,
+    pub is_lasting: Vec<bool>,
     /// For each value that is kept, its place among those.
     buffer_of: Vec<Option<usize>>,
 }
@@ -59,6 +63,8 @@ pub(crate) struct Input {
     pub norm: Option<Norm>,
     /// Comes after the norm.
     pub factor: f32,
+    /// What an encoder does before all that, and after.
+    pub around: [Option<Pointwise>; 2],
 }
 
 pub(crate) enum Work<'a> {
@@ -74,6 +80,10 @@ pub(crate) enum Work<'a> {
     Blend(&'a Blend),
     /// With the value of its n-grams.
     Recall(&'a Recall, ValueId),
+    /// Attention that sees both ways, without its products. Its input is the queries, and these are the keys and the values.
+    Mix(&'a Attend, [ValueId; 2]),
+    /// Puts so many rows side by side.
+    Merge(usize),
 }
 
 #[derive(Clone, Copy)]
@@ -132,13 +142,29 @@ impl<'a> Staged<'a> {
         (width, widths): (usize, Vec<usize>),
         prefix: &'static str,
     ) -> Result<Self, CompileError> {
-        let ((lookups, stages), (opening, buffers, buffer_of)) = (group::group(entry)?, Default::default());
+        let ((lookups, stages), (opening, buffers, is_lasting, buffer_of)) =
+            (group::group(graph, entry)?, Default::default());
         let grams = entry
             .values()
             .filter_map(|(value, node)| if let Op::Grams(op) = &node.op { Some((op, value)) } else { None });
         let (grams, draft) = (grams.collect(), None);
-        let mut staged =
-            Self { graph, entry, width, prefix, draft, widths, lookups, grams, opening, stages, buffers, buffer_of };
+        let segments = if graph.task.is_generating() { vec![] } else { segments::segments(&stages) };
+        let mut staged = Self {
+            graph,
+            entry,
+            width,
+            prefix,
+            draft,
+            widths,
+            lookups,
+            grams,
+            opening,
+            stages,
+            buffers,
+            segments,
+            is_lasting,
+            buffer_of,
+        };
         let is_drafted = graph.entries.draft.as_ref().is_some_and(|draft| draft.entry.state().is_some());
         if let Some((head, (streams, 2..))) = staged.stages.last_mut().zip(entry.carried()).filter(|_| is_drafted) {
             head.keeps = Some(streams);
@@ -193,14 +219,16 @@ impl Stage<'_> {
             Work::Mixer { core: Core::Latent(_, keys), .. } => Some(keys.value),
             Work::Experts(experts) => Some(experts.routed.value),
             Work::Recall(_, grams) => Some(grams),
+            Work::Mix(_, [keys, _]) => Some(keys),
             _ => None,
         };
-        [Some(self.input.value), second, self.onto, self.keeps].into_iter().flatten()
+        let third = if let Work::Mix(_, [_, values]) = self.work { Some(values) } else { None };
+        [Some(self.input.value), second, third, self.onto, self.keeps].into_iter().flatten()
     }
 
     pub fn store(&self) -> Option<StoreId> {
         Some(match self.work {
-            Work::Mixer { core: Core::Attend(op), .. } => op.store,
+            Work::Mixer { core: Core::Attend(op), .. } | Work::Mix(op, _) => op.store,
             Work::Mixer { core: Core::Latent(op, _), .. } => op.store,
             Work::Mixer { core: Core::Conv(op), .. } => op.store,
             Work::Mixer { core: Core::Scan(op), .. } => op.store,
@@ -212,12 +240,13 @@ impl Stage<'_> {
 
 impl Input {
     pub fn plain(value: ValueId) -> Self {
-        Self { value, part: None, norm: None, factor: 1.0 }
+        Self { value, part: None, norm: None, factor: 1.0, around: [None; 2] }
     }
 
     pub fn links(self) -> Vec<Link> {
         let scale = (self.factor != 1.0).then_some(Link::Map(Pointwise::Scale(self.factor), None));
-        self.norm.map(Link::Norm).into_iter().chain(scale).collect()
+        let [before, after] = self.around.map(|map| map.map(|map| Link::Map(map, None)));
+        [before, self.norm.map(Link::Norm), scale, after].into_iter().flatten().collect()
     }
 }
 

@@ -112,6 +112,7 @@ impl Card {
             shared_bytes: self.dialect.map_or(48 << 10, |_| Dialect::SHARED_BYTES),
             tensor_cores: self.has_tensor_cores(),
             float_mma: self.capability >= 80,
+            rounds_inputs: false,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Builder, Rotation};
 use crate::graph::check::MAX_HEAD_WIDTH;
-use crate::graph::{Attend, Op, Ramp, RotaryId, Store, StoreId, ValueId};
+use crate::graph::{Attend, Op, Ramp, RotaryId, Sight, Store, StoreId, ValueId};
 use crate::{ModelError, Result, Value};
 
 /// The shape of attention in a kind of layer.
@@ -91,6 +91,7 @@ impl Builder<'_> {
             sinks: None,
             ramp: heads.ramp,
             indexer: None,
+            sight: Sight::Earlier,
         };
         let mixed = self.push(Op::Attend(adapt(op)), &inputs);
         self.linear(mixed, "attn_output")

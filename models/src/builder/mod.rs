@@ -2,6 +2,7 @@
 
 mod attention;
 mod draft;
+mod encoder;
 mod mlp;
 mod neutral;
 mod rotary;
@@ -10,6 +11,8 @@ mod settings;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use attention::Heads;
+pub use encoder::Mutual;
+use kernels_ir::task::Task;
 pub use rotary::{Pairs, Rotation};
 use settings::Settings;
 
@@ -35,7 +38,7 @@ pub struct Builder<'a> {
 impl<'a> Builder<'a> {
     /// `features` are the keys that most families must leave off, and that this one reads.
     pub fn new(architecture: &'static str, features: &[&str], checkpoint: &'a Checkpoint) -> Result<Self> {
-        const EPSILON: &str = "attention.layer_norm_rms_epsilon";
+        const CENTRED: &str = "attention.layer_norm_epsilon";
         let mut settings = Settings::new(architecture, &checkpoint.metadata);
         neutral::check(&mut settings, features)?;
         let layer_count = settings.required_count("block_count")?;
@@ -48,11 +51,25 @@ impl<'a> Builder<'a> {
         if !features.contains(&"embedding_length_out") {
             settings.expect_count("embedding_length_out", width)?;
         }
-        let epsilon = settings.number(EPSILON)?.ok_or_else(|| settings.missing(EPSILON))? as f32;
+        let key = if features.contains(&CENTRED) { CENTRED } else { "attention.layer_norm_rms_epsilon" };
+        let epsilon = settings.number(key)?.ok_or_else(|| settings.missing(key))? as f32;
+        let sizes = [width, layer_count, settings.required_count("context_length")?];
+        Ok(Self { settings, ..Self::bare(architecture, checkpoint, sizes, epsilon) })
+    }
+
+    /// One that has read no settings.
+    pub fn bare(
+        architecture: &'static str,
+        checkpoint: &'a Checkpoint,
+        [width, layer_count, max_context]: [usize; 3],
+        epsilon: f32,
+    ) -> Self {
         let graph = Graph {
             architecture: architecture.into(),
+            task: Task::Generate,
+            shows_images: false,
             width,
-            max_context: settings.required_count("context_length")?,
+            max_context,
             yarn_from: None,
             tensors: Vec::new(),
             rotaries: Vec::new(),
@@ -60,8 +77,8 @@ impl<'a> Builder<'a> {
             entries: Entries::default(),
             hadamard: checkpoint.hadamard.clone(),
         };
-        let (ids, passed) = Default::default();
-        Ok(Self { settings, checkpoint, graph, layer_count, epsilon, layer: None, ids, passed })
+        let (settings, (ids, passed)) = (Settings::new(architecture, &checkpoint.metadata), Default::default());
+        Self { settings, checkpoint, graph, layer_count, epsilon, layer: None, ids, passed }
     }
 
     /// Passes `x` through every layer. `each` gets the layer's number and its input.
@@ -154,7 +171,7 @@ impl<'a> Builder<'a> {
         self.settings.check_all_read()?;
         self.check_all_taken()?;
         let stored = &self.checkpoint.tensors;
-        let rows = self.graph.vocabulary_size();
+        let rows = if self.graph.task.optics().is_some() { 0 } else { self.graph.vocabulary_size() };
         let tokens = self.checkpoint.metadata.strings("tokenizer.ggml.tokens").map_or(rows, <[_]>::len);
         if tokens != rows {
             return Err(ModelError::Inconsistent(format!("it has {tokens} tokens, but embeddings for {rows}")));

@@ -68,7 +68,13 @@ impl Builder<'_> {
 
     fn add_rotary(&mut self, frequencies: &[f64], magnitude: f64, adjacent_pairs: bool) -> RotaryId {
         let frequencies = frequencies.iter().map(|&frequency| frequency as f32).collect();
-        self.graph.rotaries.push(Rotary { frequencies, magnitude: magnitude as f32, adjacent_pairs, is_ahead: false });
+        self.graph.rotaries.push(Rotary {
+            frequencies,
+            magnitude: magnitude as f32,
+            adjacent_pairs,
+            is_ahead: false,
+            axes: Vec::new(),
+        });
         RotaryId(self.graph.rotaries.len() - 1)
     }
 

@@ -41,6 +41,12 @@ const NAMES: &[(&str, &str)] = &[
 pub const FAMILY: Family = Family {
     drafting: Drafting::Assisted,
     features: gemma3::FAMILY.features,
+    // Ollama's files carry encoders of images and of sound.
+    spare_tensors: &["v.", "a.", "mm."],
+    tidy: |checkpoint| {
+        checkpoint.drop_keys(&["vision.", "audio."]);
+        Ok(())
+    },
     names: NAMES,
     ..Family::new(TYPES, build, configure)
 };

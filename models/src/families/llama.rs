@@ -22,13 +22,18 @@ fn build(g: &mut Builder) -> Result<ValueId> {
 
 /// Llama's layers, with these heads.
 pub fn stack(g: &mut Builder, heads: Heads) -> Result<ValueId> {
+    let x = layers(g, heads)?;
+    g.logits(x, "output_norm")
+}
+
+/// The same, up to the last norm.
+pub fn layers(g: &mut Builder, heads: Heads) -> Result<ValueId> {
     let x = g.embed()?;
-    let x = g.layers(x, |g, layer, x| {
+    g.layers(x, |g, layer, x| {
         let heads = Heads { window: g.window(layer, None)?, ..heads };
         let x = g.residual(x, "attn_norm", |g, x| g.attention(x, &heads))?;
         g.residual(x, "ffn_norm", Builder::mlp_or_experts)
-    })?;
-    g.logits(x, "output_norm")
+    })
 }
 
 fn configure(config: &mut Config) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The families of models, one to a file.
 
+mod bert;
 mod gemma3;
 mod gemma4;
 mod gemma4_assistant;
@@ -36,6 +37,7 @@ const ALL: &[Family] = &[
     lfm2::FAMILY,
     glm::FAMILY,
     phi3::FAMILY,
+    bert::FAMILY,
 ];
 
 /// The family and the type that `name_of` gives this name.

@@ -165,6 +165,11 @@ pub fn mlp(g: &mut Builder, x: ValueId) -> Result<ValueId> {
 }
 
 pub fn tidy(checkpoint: &mut Checkpoint) -> Result<()> {
+    // Ollama's names for the pairs of each axis.
+    let (metadata, sections) = (&mut checkpoint.metadata, "rope.dimension_sections");
+    let stated =
+        [sections, "rope.mrope_section", "mrope_sections"].map(|key| metadata.integers(&metadata.own_key(key)));
+    stated.into_iter().flatten().next().map(|pairs| metadata.insert(metadata.own_key(sections), pairs));
     checkpoint.drop_keys(&["vision.", "vision_", "image_token_id", "mrope_sections", "rope.mrope_"]);
     views::halve(checkpoint, "nextn.eh_proj")?;
     checkpoint.each_layer(|layer| {
@@ -196,6 +201,8 @@ pub fn configure(config: &mut Config) -> Result<()> {
     }
     config.transformer()?;
     // The pairs are shared among the axes of an image, which changes nothing for text.
+    let sections = serde_json::from_value::<Vec<i64>>(config.rope_section()?["mrope_section"].take());
+    config.set("rope.dimension_sections", sections.unwrap_or(vec![11, 11, 10]));
     config.rotary(&["mrope_section", "mrope_interleaved"])
 }
 

@@ -2,6 +2,7 @@
 
 mod generation;
 mod names;
+mod pooling;
 mod sentencepiece;
 mod shards;
 mod tokenizer;
@@ -22,9 +23,20 @@ use crate::{ModelError, Quant, families};
 const MAX_SIDE_FILE_BYTES: usize = 64 << 20;
 /// A parsed value takes far more memory than its text. The largest real `tokenizer.json` has about half as many.
 const MAX_JSON_VALUES: usize = 1 << 22;
+/// The last matrix of a model that generates or ranks, and the norm that only a BERT has.
+const OUTPUTS: [&str; 3] = ["output.weight", "cls.output.weight", "token_embd_norm.weight"];
 const TEXT_EXTENSIONS: &[&str] = &["json", "jinja"];
 /// The ends of the names of matrices that stay as they are. Rounding a router would change which experts run.
-const UNROUNDED: &[&str] = &["ffn_gate_inp.weight", "conv1d.weight", "conv.weight", ".bias"];
+const UNROUNDED: &[&str] = &[
+    "ffn_gate_inp.weight",
+    "conv1d.weight",
+    "conv.weight",
+    ".bias",
+    "position_embd.weight",
+    "token_types.weight",
+    "cls.weight",
+    "cls.output.weight",
+];
 
 pub fn open(folder: &Path, quant: Quant, reading: Reading) -> Result<Checkpoint, ModelError> {
     let config = read_json(folder, "config.json")?.ok_or_else(|| without_config(folder))?;
@@ -32,17 +44,24 @@ pub fn open(folder: &Path, quant: Quant, reading: Reading) -> Result<Checkpoint,
         let found = "a model with a Hadamard transform in its weights, which is only read from GGUF";
         return Err(ModelError::foreign(folder, found, "give a GGUF file of it"));
     }
-    let (family, &ModelType(model_type, class, architecture)) =
+    let (family, &ModelType(model_type, _, architecture)) =
         families::of_model_type(config["model_type"].as_str().unwrap_or_default())?;
     let mut config = Config::new(config, model_type, architecture);
-    config.check("architectures", |names| names[0].as_str().is_some_and(|name| name.eq_ignore_ascii_case(class)))?;
+    let is_class =
+        |name: &str| family.types.iter().any(|kind| kind.0 == model_type && name.eq_ignore_ascii_case(kind.1));
+    config.check("architectures", |names| names[0].as_str().is_some_and(is_class))?;
     (family.configure)(&mut config)?;
     let Config { json: config, mut metadata, divisors, spares, .. } = config;
     metadata.insert("general.name", name_of(folder));
+    // Qwen2's embedders bring code of their own, which attends both ways.
+    if family.features.contains(&"pooling_type") && architecture != "qwen2" {
+        pooling::describe(folder, &mut metadata)?;
+    }
+    let generates = metadata.get(&metadata.own_key("pooling_type")).is_none();
 
     let layers = metadata.integer(&metadata.own_key("block_count")).unwrap_or(0) as usize;
     let block = (reading == Reading::Block).then_some(layers);
-    let mut tensors = shards::tensors(folder, &names::Names { own: family.names, spares, block })?;
+    let mut tensors = shards::tensors(folder, &names::Names { own: family.names, spares, block, only: &[] })?;
     let divisors = divisors.filter(|divisors| !divisors.is_empty() && !tensors.is_empty());
     tensors.extend(divisors.map(|all| (DIVISORS.into(), StoredTensor::matrix(all.iter().copied(), all.len()))));
     let mut checkpoint =
@@ -59,7 +78,10 @@ pub fn open(folder: &Path, quant: Quant, reading: Reading) -> Result<Checkpoint,
     if config["tie_word_embeddings"] == true && !tensors.contains_key("token_embd.weight") {
         let shared = tensors.remove("output.weight");
         tensors.extend(shared.map(|tensor| ("token_embd.weight".into(), tensor)));
-    } else if config["tie_word_embeddings"] == false && !tensors.contains_key("output.weight") {
+    } else if config["tie_word_embeddings"] == false
+        && generates
+        && !OUTPUTS.iter().any(|name| tensors.contains_key(*name))
+    {
         return Err(ModelError::Inconsistent("its output is not tied, yet lm_head.weight is missing".into()));
     }
     round(tensors, quant);
@@ -67,7 +89,13 @@ pub fn open(folder: &Path, quant: Quant, reading: Reading) -> Result<Checkpoint,
     let embedding = tensors.get("token_embd.weight").filter(|tensor| tensor.rows <= MAX_DIMENSION);
     let embedding = embedding.ok_or_else(|| ModelError::Inconsistent("it has no usable embedding table".into()))?;
     tokenizer::describe(folder, &config, embedding.rows, &mut checkpoint.metadata)?;
+    (family.finish)(&mut checkpoint)?;
     Ok(checkpoint)
+}
+
+/// The tensors of the modules whose names start in these ways, under their own names and in their own types.
+pub fn modules(folder: &Path, only: &'static [&'static str]) -> Result<BTreeMap<String, StoredTensor>, ModelError> {
+    shards::tensors(folder, &names::Names { own: &[], spares: Vec::new(), block: None, only })
 }
 
 /// Has the matrices quantised as they are read.
@@ -88,7 +116,13 @@ fn round(tensors: &mut BTreeMap<String, StoredTensor>, quant: Quant) {
 pub fn files(folder: &Path) -> Result<Vec<PathBuf>, ModelError> {
     let entries = std::fs::read_dir(folder).map_err(|error| ModelError::io(folder, error))?;
     let is_side_file = |path: &PathBuf| has_extension(path, TEXT_EXTENSIONS) || has_extension(path, &["model"]);
-    let side_files = entries.flatten().map(|entry| entry.path()).filter(is_side_file).filter(|path| path.is_file());
+    let with_config = |path: PathBuf| [path.join("config.json"), path];
+    let side_files = entries
+        .flatten()
+        .map(|entry| entry.path())
+        .flat_map(with_config)
+        .filter(is_side_file)
+        .filter(|path| path.is_file());
     let mut files: Vec<_> =
         shards::file_names(folder)?.iter().map(|name| folder.join(name)).chain(side_files).collect();
     files.sort();
@@ -142,7 +176,7 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|found| extensions.iter().any(|extension| found == *extension))
 }
 
-fn read_json(folder: &Path, name: &str) -> Result<Option<Json>, ModelError> {
+pub fn read_json(folder: &Path, name: &str) -> Result<Option<Json>, ModelError> {
     let (Some(bytes), path) = (read_bytes(folder, name)?, folder.join(name)) else { return Ok(None) };
     // Every value but the outermost follows one of these.
     if bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > MAX_JSON_VALUES {

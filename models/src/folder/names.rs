@@ -40,6 +40,8 @@ pub struct Names {
     pub spares: Vec<String>,
     /// With this, only the block that drafts is read, as the layer of this number.
     pub block: Option<usize>,
+    /// With any of these, only the tensors whose names start so are read, under those names.
+    pub only: &'static [&'static str],
 }
 
 /// The start of the names of that block's tensors.
@@ -47,7 +49,7 @@ const BLOCK: &str = "mtp.";
 
 /// Without the names of the classes that wrap the language model.
 fn unwrapped(name: &str) -> &str {
-    ["model.", "language_model.", "model."]
+    ["model.", "language_model.", "model.", "bert.", "roberta.", "encoder."]
         .into_iter()
         .fold(name, |name, start| name.strip_prefix(start).unwrap_or(name))
 }
@@ -58,6 +60,9 @@ fn find(table: Table, name: &str) -> Option<&'static str> {
 
 impl Names {
     pub fn is_spare(&self, name: &str) -> bool {
+        if !self.only.is_empty() {
+            return !self.only.iter().any(|start| unwrapped(name).starts_with(start));
+        }
         if self.block.is_some() {
             let name = unwrapped(name);
             return !name.starts_with(BLOCK) || name.starts_with("mtp.layers.") && !name.starts_with("mtp.layers.0.");
@@ -67,11 +72,14 @@ impl Names {
     }
 
     pub fn in_gguf(&self, name: &str) -> Option<String> {
+        if !self.only.is_empty() {
+            return Some(unwrapped(name).into());
+        }
         if let Some(layer) = self.block {
             let name = unwrapped(name);
             return Some(format!("blk.{layer}.{}", self.renamed(name.strip_prefix("mtp.layers.0.").unwrap_or(name))?));
         }
-        match unwrapped(name).strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
+        match ["layers.", "layer."].iter().find_map(|start| unwrapped(name).strip_prefix(start)?.split_once('.')) {
             Some((layer, name)) => Some(format!("blk.{layer}.{}", self.renamed(name)?)),
             None => self.renamed(unwrapped(name)),
         }
@@ -83,6 +91,8 @@ impl Names {
             return Some(tensor.into());
         }
         let (module, role) = name.rsplit_once('.')?;
+        // The first BERTs named a norm's parts so.
+        let role = find(&[("gamma", "weight"), ("beta", "bias")], role).unwrap_or(role);
         Some(match module.split_once(".experts.").and_then(|(_, rest)| rest.split_once('.')) {
             Some((expert, module)) => format!("{}.{expert}.{role}", find(EXPERT, module)?),
             None => format!("{}.{role}", listed(module)?),

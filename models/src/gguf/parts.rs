@@ -74,9 +74,10 @@ fn check_is_model(path: &Path, first: &Gguf, others: &[Gguf], reading: Reading) 
     let spares = families::of_metadata(&first.metadata).map(|(family, _)| Spares::of(family, &first.metadata));
     let (found, remedy) = match (first.metadata.string("general.type"), first.metadata.string("general.architecture")) {
         (Some("adapter"), _) => ("a LoRA adapter, not a model", "merge it into its base model, and give the result"),
-        (Some("mmproj" | "clip-vision"), _) | (_, Some("clip")) => {
-            ("a vision projector, not a language model", "give the GGUF file beside it without \"mmproj\" in its name")
-        }
+        (Some("mmproj" | "clip-vision"), _) | (_, Some("clip")) => (
+            "a vision projector, not a language model",
+            "give the GGUF file beside it without \"mmproj\" in its name, and this one as --mmproj",
+        ),
         (Some("imatrix"), _) => ("an imatrix, not a model", "give the model, and pass this file as --profile"),
         (_, Some("dflash" | "eagle3")) => OTHER_DRAFTER,
         (_, Some("gemma4-assistant")) if reading == Reading::Model => DRAFTER,

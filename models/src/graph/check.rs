@@ -15,8 +15,8 @@ use std::ops::RangeInclusive;
 use kernels_ir::layout::{Layout, SPAN};
 
 use super::{
-    Attend, Conv, Draft, Entry, Ffn, Graph, Latent, Mlp, Node, Norm, Op, Pointwise, RotaryId, Route, Scan, Scoring,
-    Store, StoreId, Tensor, TensorId,
+    Attend, Conv, Draft, Entry, Ffn, Graph, Latent, Mlp, Node, Norm, Op, Pointwise, Rotary, RotaryId, Route, Scan,
+    Scoring, Store, StoreId, Tensor, TensorId,
 };
 use crate::ModelError;
 use crate::hadamard::Hadamard;
@@ -29,7 +29,7 @@ pub const MAX_HEAD_WIDTH: usize = 1 << 12;
 pub const MAX_LAYERS: usize = 1 << 11;
 /// The sizes that a Hadamard transform's blocks may have.
 pub const HADAMARD_BLOCKS: [usize; 9] = [32, 64, 128, 256, 512, 1024, 2048, 4096, 8192];
-const MAX_LAYER_NODES: usize = 64;
+const MAX_LAYER_NODES: usize = 256;
 const MAX_ROTARIES: usize = 8;
 const MAX_EXPERTS: usize = 1 << 10;
 const MAX_EXPERTS_USED: usize = 32;
@@ -57,6 +57,7 @@ macro_rules! ensure_supported {
     };
 }
 
+mod encoders;
 mod streams;
 
 struct Checker<'a> {
@@ -92,19 +93,25 @@ impl Graph {
             let finite = rotary.frequencies.iter().all(|frequency| frequency.is_finite());
             ensure!(finite && is_positive(rotary.magnitude), "its rotary scaling is not finite and positive");
             ensure!(2 * rotary.frequencies.len() <= MAX_HEAD_WIDTH, "it rotates more channels than a head can have");
+            let has_axes = rotary.axes.is_empty() || rotary.axes.len() == rotary.frequencies.len();
+            ensure!(has_axes && rotary.axes.iter().all(|&axis| axis <= Rotary::ACROSS), "its pairs lack their axes");
         }
         let (entry, written) = (&self.entries.decode, vec![None; self.stores.len()]);
         let is_lookup = |node: &Node| matches!(node.op, Op::Lookup(_));
-        ensure!(entry.nodes.first().is_none_or(is_lookup), "it does not start from its tokens");
+        let sees = self.task.optics().is_some();
+        ensure!(sees || entry.nodes.first().is_none_or(is_lookup), "it does not start from its tokens");
         ensure!(entry.state().is_none(), "only a drafter reads a model's state");
         let mut checker = Checker { graph: self, entry, width: self.width, widths: Vec::new(), written };
         let widths = checker.all()?;
+        self.check_task(&widths)?;
         for node in &entry.nodes {
             if let Op::Lookup(table) = node.op {
                 checker.shape(table, self.vocabulary_size(), self.tensor(table).cols)?;
             }
         }
-        checker.shape(self.embedding(), widths[widths.len() - 1], self.width)?;
+        if self.task.is_generating() {
+            checker.shape(self.embedding(), widths[widths.len() - 1], self.width)?;
+        }
         let drafted = self.entries.draft.as_ref().map(|draft| checker.draft(draft, &widths)).transpose()?;
         ensure!(checker.written.iter().all(Option::is_some), "a store of it is never written");
         self.tensors.iter().filter(|tensor| tensor.folded).try_for_each(|tensor| self.check_folded(tensor))?;
@@ -197,6 +204,9 @@ impl<'a> Checker<'a> {
         match (&node.op, node.inputs.len()) {
             (&Op::Lookup(table), 0) => Ok(self.known(table)?.cols),
             (Op::State, 0) => Ok(self.graph.state_width()),
+            (Op::Patches, 0) => self.patches(),
+            (Op::Place(op), 0) => self.place(op),
+            (&Op::Merge(group), 1) => self.merge(node, group),
             (Op::Grams(op), 0) => self.grams(op),
             (Op::Blend(op), 1) => self.blend(node, op),
             (Op::Recall(op), 2) => self.recall(node, op),
@@ -249,7 +259,16 @@ impl<'a> Checker<'a> {
                 ensure!(is_positive(number), "a multiplier of it is {number}");
             }
             Pointwise::ScaleBy(number) => self.shape(number, 1, 1)?,
-            Pointwise::Shift(vector) => self.shape(vector, 1, whole)?,
+            Pointwise::Shift(vector) | Pointwise::ScaleEach(vector) => self.shape(vector, 1, whole)?,
+            Pointwise::Gelu { .. } => {}
+            // Neither may change the zeros that pad a row.
+            Pointwise::Centre => {
+                ensure_supported!(whole.is_multiple_of(SPAN), "it is {whole} wide, not a multiple of {SPAN}");
+            }
+            Pointwise::Clamp(bounds @ [low, high]) => {
+                let keeps_zeros = whole.is_multiple_of(SPAN) || (low..=high).contains(&0.0);
+                ensure!(low.is_finite() && high.is_finite() && low <= high && keeps_zeros, "it has bounds {bounds:?}");
+            }
             Pointwise::Slice { start, width } => {
                 ensure!(width > 0 && start.saturating_add(width) <= whole, "it takes channels that a value lacks");
                 let is_aligned = start.is_multiple_of(SPAN) && width.is_multiple_of(SPAN);

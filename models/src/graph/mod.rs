@@ -9,9 +9,10 @@ mod version1;
 pub(crate) mod yarn;
 
 use kernels_ir::layout::Layout;
+use kernels_ir::task::Task;
 pub use ops::{
-    Activation, Attend, Blend, Conv, Ffn, Grams, Indexer, Latent, Mlp, Norm, Op, Pointwise, Ramp, Recall, RotaryId,
-    Route, Scan, Scoring, SharedExpert, StoreId, TensorId, ValueId,
+    Activation, Attend, Blend, Conv, Ffn, Grams, Indexer, Latent, Mlp, Norm, Op, Place, Placing, Pointwise, Ramp,
+    Recall, RotaryId, Route, Scan, Scoring, SharedExpert, Sight, StoreId, TensorId, ValueId,
 };
 use serde::{Deserialize, Serialize};
 pub use version1::Version1;
@@ -36,6 +37,12 @@ pub struct Tensor {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Graph {
     pub architecture: String,
+    /// Unless it generates it is an *encoder*, which takes all its rows in one step and keeps nothing.
+    #[serde(default, skip_serializing_if = "Task::is_generating")]
+    pub task: Task,
+    /// Whether the rows of an image may take the place of those that it first looks up.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shows_images: bool,
     /// The width of the values that pass from layer to layer.
     pub width: usize,
     /// The longest sequence that the model supports, in tokens.
@@ -55,7 +62,7 @@ pub struct Graph {
 /// What can be asked of a model. Entries share its tensors and stores.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entries {
-    /// From tokens to the logits of those that follow.
+    /// Does its task.
     pub decode: Entry,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub draft: Option<Draft>,
@@ -118,6 +125,18 @@ pub struct Rotary {
     /// Whether a row is turned as the position after its own is.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_ahead: bool,
+    /// For each pair, what stands for the position of an image's row. It is empty where images turn as text does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub axes: Vec<u8>,
+}
+
+impl Rotary {
+    /// The image's position.
+    pub const ALONG: u8 = 0;
+    /// That and the row's row in the image.
+    pub const DOWN: u8 = 1;
+    /// That and its column.
+    pub const ACROSS: u8 = 2;
 }
 
 impl Store {
@@ -216,6 +235,27 @@ impl Graph {
             self.rotaries.truncate(draft.first_rotary);
             self.stores.truncate(draft.first_store);
         }
+    }
+
+    /// Gives [`Sight::Images`] to the attention whose store passes the test.
+    pub(crate) fn let_images_see_themselves(&mut self, test: fn(Store) -> bool) {
+        for node in &mut self.entries.decode.nodes {
+            if let Op::Attend(op) = &mut node.op {
+                op.sight = if test(self.stores[op.store.0]) { Sight::Images } else { Sight::Earlier };
+            }
+        }
+    }
+
+    /// Its rotations keep their axes, since an artifact could not tell them again.
+    pub(crate) fn forget_images(&mut self) {
+        if std::mem::take(&mut self.shows_images) {
+            self.let_images_see_themselves(|_| false);
+        }
+    }
+
+    /// Whether the rows of an image see each other in some layer.
+    pub fn has_mutual_images(&self) -> bool {
+        self.entries.decode.nodes.iter().any(|node| matches!(&node.op, Op::Attend(op) if op.sight == Sight::Images))
     }
 
     /// That of the value which a drafter goes on from.

@@ -37,6 +37,49 @@ pub enum Op {
     Grams(Grams),
     Blend(Blend),
     Recall(Recall),
+    /// For an encoder of images: each row's pixels. It has no input.
+    Patches,
+    Place(Place),
+    /// Puts each run of so many rows side by side, as one row.
+    Merge(usize),
+}
+
+/// What a table holds for the row's place in its text or its image. It has no input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub table: TensorId,
+    pub by: Placing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Placing {
+    Position,
+    /// The second row for the second of a pair of texts, if the table has one.
+    Segment,
+    /// The table is a square, which is stretched bilinearly from corner to corner of the image.
+    Grid,
+    /// The sum of a row of its first half for the patch's column, and one of its second for the patch's row.
+    Axes,
+}
+
+/// Which positions a row attends to, within any window.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sight {
+    /// Its own, and those before it.
+    #[default]
+    Earlier,
+    /// Those, and for the row of an image the rest of that.
+    Images,
+    /// All of its text or its image.
+    Whole,
+}
+
+impl Sight {
+    fn is_earlier(&self) -> bool {
+        *self == Self::Earlier
+    }
 }
 
 /// The rows of a table that the last few tokens choose, side by side. It has no input.
@@ -139,6 +182,16 @@ pub enum Pointwise {
         norm: Norm,
         run: usize,
     },
+    /// Takes the row's mean from it.
+    Centre,
+    /// By the error function, or else by its approximation with `tanh`.
+    Gelu {
+        is_exact: bool,
+    },
+    /// Holds it between the two.
+    Clamp([f32; 2]),
+    /// Multiplies it by a vector.
+    ScaleEach(TensorId),
 }
 
 impl Pointwise {
@@ -159,7 +212,7 @@ pub enum Activation {
     ClampedSilu,
 }
 
-/// Causal attention with grouped queries. Biases come first, then the norms of each head, then the rotation.
+/// Attention with grouped queries. Biases come first, then the norms of each head, then the rotation.
 ///
 /// It reads queries, keys and values. Without values, the keys as they arrive are the values too. With queries alone, it
 /// attends to what an earlier node has stored.
@@ -186,6 +239,8 @@ pub struct Attend {
     /// With this, two more inputs follow the values: its queries and its key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub indexer: Option<Indexer>,
+    #[serde(default, skip_serializing_if = "Sight::is_earlier")]
+    pub sight: Sight,
 }
 
 /// Multiplies the queries by `1 + slope × ln(1 + floor(position / interval))`.

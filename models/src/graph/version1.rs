@@ -85,6 +85,8 @@ impl From<Version1> for Graph {
         let normed = decode.push(last, Op::Norm(old.output_norm), &[x]);
         decode.push(last, Op::Linear(old.output), &[normed]);
         Self {
+            task: Default::default(),
+            shows_images: false,
             architecture: old.architecture,
             width: old.width,
             max_context: old.max_context,
@@ -134,6 +136,7 @@ impl Operation {
                     sinks: None,
                     ramp: None,
                     indexer: None,
+                    sight: Default::default(),
                 };
                 between(&[query, key, value], Op::Attend(attend), output)
             }

@@ -3,8 +3,9 @@
 use rayon::prelude::*;
 
 use super::rows::{Activations, add_scaled, dot, linear_of, log_softmax, normalised, normalised_by, sigmoid};
+use super::scene::Scene;
 use crate::Model;
-use crate::graph::{Attend, Indexer, Latent, Rotary};
+use crate::graph::{Attend, Indexer, Latent, Rotary, Sight};
 
 /// What a store holds, for every position.
 #[derive(Clone, Default)]
@@ -13,7 +14,7 @@ pub struct Kept {
     values: Activations,
 }
 
-pub fn attend(model: &Model, op: &Attend, inputs: &[&Activations], kept: &mut Kept) -> Activations {
+pub fn attend(model: &Model, op: &Attend, inputs: &[&Activations], scene: &Scene, kept: &mut Kept) -> Activations {
     let width = op.head_width;
     let store = model.graph.store(op.store);
     let chosen = op.indexer.map(|indexer| choose(model, &indexer, model.graph.rotary(op.rotary), inputs[3], inputs[4]));
@@ -22,10 +23,11 @@ pub fn attend(model: &Model, op: &Attend, inputs: &[&Activations], kept: &mut Ke
         let bias = model.read_floats(bias);
         x.iter_mut().for_each(|x| add_scaled(x, 1.0, &bias));
     }
+    let turns = |position: usize| scene.spot(position).turns;
     let finished = |x: Activations, norm: usize| {
         let mut x = if let Some(&norm) = op.norms.get(norm) { normalised(model, norm, x) } else { x };
         for (position, x) in x.iter_mut().enumerate() {
-            x.chunks_mut(width).for_each(|head| rotate(model.graph.rotary(op.rotary), position, head));
+            x.chunks_mut(width).for_each(|head| turn(model.graph.rotary(op.rotary), turns(position), head));
         }
         x
     };
@@ -47,7 +49,12 @@ pub fn attend(model: &Model, op: &Attend, inputs: &[&Activations], kept: &mut Ke
     let sinks = op.sinks.map(|sinks| model.read_floats(sinks)).unwrap_or_default();
     let group = op.heads / store.heads();
     let mix = |(position, query): (usize, &Vec<f32>)| {
-        let seen = store.window().map_or(0, |window| (position + 1).saturating_sub(window))..=position;
+        let last = match op.sight {
+            Sight::Earlier => position,
+            Sight::Images => scene.spot(position).image_end,
+            Sight::Whole => kept.keys.len() - 1,
+        };
+        let seen = store.window().map_or(0, |window| (position + 1).saturating_sub(window))..=last;
         let seen = chosen.as_ref().map_or_else(|| seen.collect(), |chosen| chosen[position].clone());
         let growth = op.ramp.map_or(0.0, |ramp| ramp.slope * ((position / ramp.interval) as f32).ln_1p());
         let mut mixed = vec![0.0; query.len()];
@@ -128,7 +135,13 @@ pub fn latent(model: &Model, op: &Latent, queries: &Activations, keys: &Activati
 }
 
 fn rotate(rotary: &Rotary, position: usize, head: &mut [f32]) {
+    turn(rotary, [position; 3], head);
+}
+
+/// By a position along each axis.
+fn turn(rotary: &Rotary, turns: [usize; 3], head: &mut [f32]) {
     for (pair, frequency) in rotary.frequencies.iter().enumerate() {
+        let position = turns[rotary.axes.get(pair).map_or(0, |&axis| axis.into())];
         let (a, b) =
             if rotary.adjacent_pairs { (2 * pair, 2 * pair + 1) } else { (pair, pair + rotary.frequencies.len()) };
         let (sin, cos) = ((position + usize::from(rotary.is_ahead)) as f32 * frequency).sin_cos();

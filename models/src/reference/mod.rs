@@ -1,19 +1,23 @@
 //! Runs a graph in plain f32: the yardstick that compiled models are held to.
 
 mod attention;
+mod encoder;
 mod experts;
 mod recurrent;
 mod rows;
+mod scene;
 mod streams;
 
 use std::collections::BTreeMap;
 
+pub use encoder::{Image, embedding, image_rows, logits_with_images};
 pub use experts::ranking;
 use rayon::prelude::*;
-use rows::{Activations, add_scaled, gate, linear, log_softmax, normalised};
+use rows::{Activations, add_scaled, gate, gelu, linear, log_softmax, normalised};
+use scene::Scene;
 
 use crate::Model;
-use crate::graph::{Entry, Op, Pointwise};
+use crate::graph::{Activation, Entry, Op, Pointwise};
 
 /// For each layer with experts, the `used` experts of each token in turn.
 pub type Choices = BTreeMap<usize, Vec<u32>>;
@@ -38,12 +42,12 @@ pub fn logits(model: &Model, tokens: &[u32]) -> Vec<Vec<f32>> {
 ///
 /// If a token or an expert does not exist, or a layer has the wrong number of choices.
 pub fn replay(model: &Model, tokens: &[u32], choices: &Choices) -> (Vec<Vec<f32>>, Choices) {
-    run(model, tokens, choices, &|_, _, _| ())
+    run_in(model, tokens, &Scene::default(), choices)
 }
 
 /// The logits when `select` may change each dense layer's activations, given the layer and a token's normed input.
 pub fn selecting(model: &Model, tokens: &[u32], select: Select<'_>) -> Vec<Vec<f32>> {
-    run(model, tokens, &Choices::new(), select).0
+    run(model, tokens, &Scene::default(), &Choices::new(), select).0
 }
 
 /// The drafter's logits for the token after next, at each token but the last. Then come those after each of `guesses`,
@@ -57,7 +61,7 @@ pub fn draft_logits(model: &Model, tokens: &[u32], guesses: &[u32]) -> Vec<Vec<f
     let draft = graph.entries.draft.as_ref().expect("the model has a drafter");
     let mut stores = vec![attention::Kept::default(); graph.stores.len()];
     let mut run = |entry, tokens: &[u32], states: &Activations| {
-        run_entry(model, entry, (tokens, states), &mut stores, &routed, &|_, _, _| ())
+        run_entry(model, entry, (tokens, states, &Scene::default()), &mut stores, &routed, &|_, _, _| ())
     };
     if draft.entry.state().is_none() {
         return run(&draft.entry, &[tokens, guesses].concat(), &Vec::new()).logits.split_off(1);
@@ -84,16 +88,27 @@ struct Outcome {
     preferred: Choices,
 }
 
-fn run(model: &Model, tokens: &[u32], choices: &Choices, select: Select<'_>) -> (Vec<Vec<f32>>, Choices) {
+fn run_in(model: &Model, tokens: &[u32], scene: &Scene, choices: &Choices) -> (Vec<Vec<f32>>, Choices) {
+    run(model, tokens, scene, choices, &|_, _, _| ())
+}
+
+fn run(
+    model: &Model,
+    tokens: &[u32],
+    scene: &Scene,
+    choices: &Choices,
+    select: Select<'_>,
+) -> (Vec<Vec<f32>>, Choices) {
     let mut stores = vec![attention::Kept::default(); model.graph.stores.len()];
-    let outcome = run_entry(model, &model.graph.entries.decode, (tokens, &Vec::new()), &mut stores, choices, select);
+    let outcome =
+        run_entry(model, &model.graph.entries.decode, (tokens, &Vec::new(), scene), &mut stores, choices, select);
     (outcome.logits, outcome.preferred)
 }
 
 fn run_entry(
     model: &Model,
     entry: &Entry,
-    (tokens, given): (&[u32], &Activations),
+    (tokens, given, scene): (&[u32], &Activations, &Scene),
     stores: &mut [attention::Kept],
     choices: &Choices,
     select: Select<'_>,
@@ -109,8 +124,12 @@ fn run_entry(
                 let look_up = |&token: &u32| model.read_float_rows(table, token as usize..token as usize + 1);
                 let mut rows: Activations = tokens.iter().map(look_up).collect();
                 model.graph.folding(table).inspect(|hadamard| rows.iter_mut().for_each(|x| hadamard.undo(x)));
+                scene.given.iter().filter(|_| value.0 == 0).for_each(|(&at, row)| rows[at].clone_from(row));
                 rows
             }
+            Op::Patches => scene.given.values().cloned().collect(),
+            Op::Place(op) => scene.place(model, op),
+            &Op::Merge(group) => inputs[0].chunks(group).map(<[_]>::concat).collect(),
             Op::State => given.clone(),
             Op::Grams(op) => streams::grams(model, op, tokens),
             Op::Blend(op) => streams::blend(model, op, inputs[0]),
@@ -118,7 +137,7 @@ fn run_entry(
             &Op::Norm(norm) => normalised(model, norm, inputs[0].clone()),
             &Op::Linear(matrix) => linear(model, matrix, inputs[0]),
             &Op::Map(pointwise) => map(model, pointwise, &inputs),
-            Op::Attend(op) => attention::attend(model, op, &inputs, &mut stores[op.store.0]),
+            Op::Attend(op) => attention::attend(model, op, &inputs, scene, &mut stores[op.store.0]),
             Op::Latent(op) => attention::latent(model, op, inputs[0], inputs[1]),
             Op::Conv(op) => recurrent::conv(model, op, inputs[0]),
             Op::Scan(op) => recurrent::scan(model, op, &inputs),
@@ -145,7 +164,9 @@ fn run_entry(
 
 fn map(model: &Model, pointwise: Pointwise, inputs: &[&Activations]) -> Activations {
     let constants = match pointwise {
-        Pointwise::ScaleBy(tensor) | Pointwise::Shift(tensor) => model.read_floats(tensor),
+        Pointwise::ScaleBy(tensor) | Pointwise::Shift(tensor) | Pointwise::ScaleEach(tensor) => {
+            model.read_floats(tensor)
+        }
         Pointwise::NormEach { norm, run } => return streams::each_normalised(model, norm, run, inputs[0]),
         _ => Vec::new(),
     };
@@ -164,6 +185,14 @@ fn map(model: &Model, pointwise: Pointwise, inputs: &[&Activations]) -> Activati
             Pointwise::Repeat(times) => *row = row.repeat(times),
             Pointwise::Weigh { run } => row.iter_mut().enumerate().for_each(|(at, x)| *x *= inputs[1][token][at / run]),
             Pointwise::AddAt { start, .. } => add_scaled(&mut row[start..], 1.0, &inputs[1][token]),
+            Pointwise::Centre => {
+                let mean = row.iter().map(|&x| f64::from(x)).sum::<f64>() / row.len() as f64;
+                row.iter_mut().for_each(|x| *x -= mean as f32);
+            }
+            Pointwise::Gelu { is_exact: true } => row.iter_mut().for_each(|x| *x = gelu(*x)),
+            Pointwise::Gelu { is_exact: false } => row.iter_mut().for_each(|x| *x = gate(Activation::Gelu, *x, 1.0)),
+            Pointwise::Clamp([low, high]) => row.iter_mut().for_each(|x| *x = x.clamp(low, high)),
+            Pointwise::ScaleEach(_) => row.iter_mut().zip(&constants).for_each(|(x, factor)| *x *= factor),
             Pointwise::NormEach { .. } => unreachable!("it has been done"),
         }
     }

@@ -40,6 +40,10 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + (-x).exp())
 }
 
+pub fn gelu(x: f32) -> f32 {
+    0.5 * x * (1.0 + libm::erff(x * std::f32::consts::FRAC_1_SQRT_2))
+}
+
 pub fn gate(activation: Activation, gate: f32, up: f32) -> f32 {
     match activation {
         Activation::Silu => silu(gate) * up,

@@ -24,9 +24,14 @@ const MAX_BUFFER_BYTES: u64 = 1 << 42;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the schedule is invalid: {0}")]
-pub struct CheckError(String);
+pub struct CheckError(pub(crate) String);
 
 pub fn check(program: &Program) -> Result<(), CheckError> {
+    // Such a program only houses an encoder.
+    let bare = Program { max_context: program.max_context, capacity: program.capacity, ..Program::default() };
+    if program.schedules.is_empty() && (Program { gpus: program.gpus.clone(), ..bare }) == *program {
+        return Ok(());
+    }
     outline(program).map_err(CheckError)?;
     program.drafting.iter().try_for_each(|drafting| outline_drafting(program, drafting)).map_err(CheckError)?;
     Checker::new(program).run("the setup", program.setup.iter())?;
@@ -43,6 +48,20 @@ pub fn check(program: &Program) -> Result<(), CheckError> {
         }
     }
     Ok(())
+}
+
+/// For a list that runs by itself.
+pub(crate) fn check_steps(program: &Program, what: &str, steps: &[Step]) -> Result<(), CheckError> {
+    outline_buffers(program).map_err(CheckError)?;
+    Checker::new(program).run(what, steps.iter())
+}
+
+fn outline_buffers(program: &Program) -> Result<(), String> {
+    let misplaced = |home| matches!(home, Home::Gpu(gpu) if gpu >= program.gpus.len());
+    match program.buffers.iter().find(|buffer| misplaced(buffer.home) || buffer.len_bytes > MAX_BUFFER_BYTES) {
+        Some(buffer) => Err(format!("buffer {:?} is too large, or on a GPU that is not planned", buffer.name)),
+        None => Ok(()),
+    }
 }
 
 fn outline_drafting(program: &Program, drafting: &Drafting) -> Result<(), String> {
@@ -103,10 +122,7 @@ fn outline(program: &Program) -> Result<(), String> {
     if !program.schedules.iter().all(has_waves) || !are_marked {
         return Err("its waves do not divide its schedules".into());
     }
-    let misplaced = |home| matches!(home, Home::Gpu(gpu) if gpu >= program.gpus.len());
-    if let Some(buffer) = program.buffers.iter().find(|b| misplaced(b.home) || b.len_bytes > MAX_BUFFER_BYTES) {
-        return Err(format!("buffer {:?} is too large, or on a GPU that is not planned", buffer.name));
-    }
+    outline_buffers(program)?;
     let holds = |buffer: BufferId, width: usize| {
         let needed = padded(width.min(1 << 32)) * decode_rows * 4;
         let buffer = program.buffers.get(buffer.0).filter(|buffer| !matches!(buffer.home, Home::Gpu(_)));
@@ -118,7 +134,9 @@ fn outline(program: &Program) -> Result<(), String> {
     if program.logits.is_empty() || !program.logits.iter().all(has_room) {
         return Err("the logits have no room on the host".into());
     }
-    let is_misused = |buffer: &Buffer| buffer.home == Home::Disk && buffer.contents != Contents::Section;
+    let is_misused = |buffer: &Buffer| {
+        buffer.home == Home::Mapped || buffer.home == Home::Disk && buffer.contents != Contents::Section
+    };
     if program.buffers.iter().any(is_misused) {
         return Err("it keeps something on disk that is not in its file".into());
     }
@@ -214,7 +232,7 @@ impl<'a> Checker<'a> {
             Queue::Gpu(gpu, lane) => 1 + 2 * gpu + usize::from(lane == Lane::Link),
         };
         self.clocks[queue][queue] += 1;
-        let on_host = |home: Home| matches!(home, Home::Host | Home::Pinned);
+        let on_host = |home: Home| matches!(home, Home::Host | Home::Pinned | Home::Mapped);
         let local = |home: Home| step.queue.gpu().map_or(on_host(home), |gpu| home == Home::Gpu(gpu));
         let pinned = |home: Home| home == Home::Pinned && step.queue != Queue::Host;
         match step.action {
@@ -252,8 +270,8 @@ impl<'a> Checker<'a> {
                 }
             }
             Action::Copy { from, to, .. } => {
-                self.access(queue, from, false, |home| local(home) || pinned(home))?;
-                let inward = self.program.buffer(from.buffer).home == Home::Pinned;
+                self.access(queue, from, false, |home| local(home) || pinned(home) || home == Home::Mapped)?;
+                let inward = on_host(self.program.buffer(from.buffer).home);
                 self.access(queue, to, true, |home| if inward { local(home) && !pinned(home) } else { pinned(home) })?;
                 if self.program.bank_of(from).is_some() {
                     return Err("copies a whole bank".into());
@@ -292,6 +310,13 @@ impl<'a> Checker<'a> {
                 }
                 if !op.fits(self.program) {
                     return Err("looks up rows that its buffers do not hold".into());
+                }
+            }
+            Action::Give(run) | Action::Take(run) => {
+                self.access(queue, run.slice, matches!(step.action, Action::Give(_)), on_host)?;
+                let is_scratch = self.program.buffer(run.slice.buffer).contents == Contents::Scratch;
+                if step.queue != Queue::Host || !is_scratch || !run.fits() {
+                    return Err("exchanges rows that the host's buffer does not hold".into());
                 }
             }
             Action::Want(_) | Action::LookUp(_) => return Err("asks a GPU to read the disk, or names no bank".into()),

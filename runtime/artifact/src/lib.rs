@@ -11,6 +11,7 @@ mod capacity;
 mod check;
 mod dialect;
 mod draft;
+mod encoder;
 mod header;
 mod manifest;
 pub mod profile;
@@ -29,8 +30,12 @@ pub use capacity::Capacity;
 pub use check::{CheckError, check};
 pub use dialect::{Dialect, Dot};
 pub use draft::{Draft, DraftError};
-pub use manifest::{DrafterSummary, GpuSummary, LayerSummary, Manifest, Section, Speeds, Stated, Summary};
+pub use encoder::Encoder;
+pub use manifest::{
+    DrafterSummary, EncoderSummary, GpuSummary, LayerSummary, Manifest, Section, Speeds, Stated, Summary,
+};
 pub use program::drafting::{Drafting, Exchange, Round};
+pub use program::encoding::{Duty, Encoding, RowRun};
 pub use program::weights::{Bank, Grams, LookUp, Want};
 pub use program::{
     Action, Buffer, BufferId, Contents, Flag, GpuCode, GpuKernel, Home, Lane, Logits, Probe, Program, Queue, Schedule,
@@ -49,9 +54,9 @@ const MAX_MANIFEST_BYTES: usize = 16 << 20;
 const SECTION_ALIGNMENT: u64 = 64 << 10;
 
 /// The version of the container and of what is kept for good: the graph, layouts and vocabulary. Earlier ones open too.
-pub const FORMAT_VERSION: u32 = 4;
+pub const FORMAT_VERSION: u32 = 5;
 /// The version of the [`PROGRAM`] section: the IR, the micro-kernels' calling convention and the schedule.
-pub const CODE_VERSION: u32 = 5;
+pub const CODE_VERSION: u32 = 6;
 /// From this version of code on, recurrent state can be taken back after a wrong guess.
 pub const CODE_WITH_JOURNALS: u32 = 4;
 /// From this one on, a program lists its banks.

@@ -40,6 +40,8 @@ pub struct Summary {
     /// How it takes images, if it has an encoder for them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub images: Option<Optics>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encoder: Option<EncoderSummary>,
     /// Such as `Q4_K_M`. Release 0.1.0 left it out.
     #[serde(default)]
     pub quant: String,
@@ -122,6 +124,18 @@ pub struct Summary {
     pub stated: Stated,
 }
 
+/// What reads the model's images, or its texts if it embeds or ranks them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EncoderSummary {
+    pub name: String,
+    /// Where it runs: `cpu`, `gpu0` and so on.
+    pub device: String,
+    /// Its weights that stay in the file, which are read for each step.
+    pub mapped_bytes: u64,
+    /// The most of the model's memory on that GPU that it borrows while it runs.
+    pub borrowed_bytes: u64,
+}
+
 /// What guesses tokens for the model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DrafterSummary {
@@ -149,6 +163,8 @@ pub struct Stated {
     /// As its flag spells it, like the next.
     pub split: Option<String>,
     pub predictor: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_tokens: Option<usize>,
 }
 
 /// What is predicted for reading a prompt of so many tokens, and for the reply after it.

@@ -3,6 +3,7 @@
 //! These types are stored with bincode, which is positional. Any change to them raises [`crate::CODE_VERSION`].
 
 pub(crate) mod drafting;
+pub(crate) mod encoding;
 pub(crate) mod weights;
 
 use kernels_ir::Kernel;
@@ -10,6 +11,7 @@ use kernels_ir::table;
 use serde::{Deserialize, Serialize};
 
 use self::drafting::{Drafting, Round};
+use self::encoding::{Encoding, RowRun};
 use self::weights::{Bank, LookUp, Want};
 use crate::{CODE_WITH_BANKS, Capacity, Dialect};
 
@@ -33,7 +35,7 @@ pub struct Program {
     /// Runs once, after loading.
     pub setup: Vec<Step>,
     /// By rising number of rows. Those for decoding are followed by one for prefill, and perhaps one for its long chunks.
-    /// These have no head.
+    /// These have no head. A model that embeds or ranks has none.
     pub schedules: Vec<Schedule>,
     /// Where a head leaves its results. A row of logits is these parts, one after another.
     pub logits: Vec<Logits>,
@@ -44,6 +46,9 @@ pub struct Program {
     /// Stored after all else, if there is any.
     #[serde(skip)]
     pub drafting: Option<Drafting>,
+    /// Comes from a section of its own; see [`Self::house`].
+    #[serde(skip)]
+    pub encoding: Option<Encoding>,
 }
 
 /// A host buffer with padded rows of this many logits.
@@ -88,7 +93,7 @@ pub struct Buffer {
     pub name: String,
     pub home: Home,
     pub contents: Contents,
-    /// For a cache, the size of a page. For recurrent state, the size of a slot.
+    /// For a cache, the size of a page. For recurrent state, the size of a slot. For a step table, what its spots add.
     pub len_bytes: u64,
 }
 
@@ -100,6 +105,8 @@ pub enum Home {
     Gpu(usize),
     /// A section that stays in the file, of which an [`Action::LookUp`] reads what it needs.
     Disk,
+    /// A section of an encoder, which stays mapped from the file. It takes no RAM until it is read, and is never pinned.
+    Mapped,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -208,6 +215,10 @@ pub enum Action {
     Want(Want),
     /// Has the host read rows of a table from the disk.
     LookUp(Box<LookUp>),
+    /// Has the host write the rows that come from an image: its patches, or in prefill what stands in for its tokens.
+    Give(RowRun),
+    /// Has the host read an encoder's results.
+    Take(RowRun),
 }
 
 impl Action {
@@ -218,6 +229,7 @@ impl Action {
             Self::Copy { from, to, .. } => vec![from, to],
             Self::Gather { list, from, to, .. } => vec![list, from, to],
             Self::Want(want) => vec![want.list],
+            Self::Give(run) | Self::Take(run) => vec![run.slice],
             Self::LookUp(ref op) => op.accesses().map(|(slice, _)| slice).collect(),
             Self::Signal(_) | Self::Wait(_) | Self::Wave(_) | Self::ForLogits(_) => vec![],
         }
@@ -288,7 +300,8 @@ impl Program {
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         let schedules = self.schedules.iter().chain(self.drafting.iter().map(|drafting| &drafting.prefill));
         let rounds = self.drafting.iter().flat_map(|drafting| &drafting.rounds).flat_map(Round::steps);
-        schedules.flat_map(|schedule| schedule.body.iter().chain(&schedule.head)).chain(rounds).chain(&self.setup)
+        let others = rounds.chain(&self.setup).chain(self.encoding.iter().flat_map(|encoding| &encoding.steps));
+        schedules.flat_map(|schedule| schedule.body.iter().chain(&schedule.head)).chain(others)
     }
 
     /// The schedules for decoding, and those for prefill.
@@ -317,9 +330,8 @@ impl Program {
             Contents::Cache => capacity.pages,
             Contents::State => capacity.slots,
             Contents::Table { .. } => {
-                // Sequences may share pages, so each may list all of them.
                 let rows = self.schedules.last().map_or(0, |schedule| schedule.rows);
-                return 0..4 * (table::ROWS + rows * table::ROW_WORDS + table::MAX_WANTED * capacity.pages);
+                return 0..table::plain_bytes(rows, capacity.pages) + self.buffer(slice.buffer).len_bytes as usize;
             }
             Contents::Scratch | Contents::Section | Contents::Lasting => 1,
         };

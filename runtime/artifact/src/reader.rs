@@ -8,7 +8,8 @@ use rayon::prelude::*;
 use system::{MappedFile, Stamp};
 
 use crate::{
-    ArtifactError, ByteSize, Contents, MAGIC, Manifest, PROGRAM, Program, RUNNABLE_CODE, Section, check, header,
+    ArtifactError, ByteSize, Contents, Encoder, MAGIC, Manifest, PROGRAM, Program, RUNNABLE_CODE, Section, check,
+    header,
 };
 
 const PIECE_BYTES: usize = 16 << 20;
@@ -189,6 +190,27 @@ impl Artifact {
     /// This checks every section but those that fill the program's buffers, which are checked as they are loaded. So an
     /// artifact that runs is also sound enough to be compiled again.
     pub fn program(&self) -> Result<Program, ArtifactError> {
+        let mut program = self.program_alone()?;
+        self.house_encoder(&mut program)?;
+        let buffers = program.buffers.iter().filter(|buffer| buffer.contents == Contents::Section);
+        let checked_elsewhere: Vec<&str> =
+            buffers.map(|buffer| buffer.name.as_str()).chain([PROGRAM, Encoder::SECTION]).collect();
+        for section in self.manifest.sections.iter().filter(|s| !checked_elsewhere.contains(&s.name.as_str())) {
+            self.check_section(&section.name)?;
+        }
+        Ok(program)
+    }
+
+    pub(crate) fn house_encoder(&self, program: &mut Program) -> Result<(), ArtifactError> {
+        if self.find(Encoder::SECTION).is_ok() || program.schedules.is_empty() {
+            let encoder = Encoder::from_bytes(self.section(Encoder::SECTION)?).map_err(|e| self.damaged(e))?;
+            program.house(encoder).map_err(|e| self.damaged(e))?;
+        }
+        Ok(())
+    }
+
+    /// Without its encoder.
+    pub(crate) fn program_alone(&self) -> Result<Program, ArtifactError> {
         if !RUNNABLE_CODE.contains(&self.manifest.code_version) {
             return Err(ArtifactError::Code { path: self.path().to_owned(), found: self.manifest.code_version });
         }
@@ -204,11 +226,6 @@ impl Artifact {
             if needed > budget {
                 return Err(self.damaged(format!("its program takes {needed} on a GPU, over its budget of {budget}")));
             }
-        }
-        let buffers = program.buffers.iter().filter(|buffer| buffer.contents == Contents::Section);
-        let checked_elsewhere: Vec<&str> = buffers.map(|buffer| buffer.name.as_str()).chain([PROGRAM]).collect();
-        for section in self.manifest.sections.iter().filter(|s| !checked_elsewhere.contains(&s.name.as_str())) {
-            self.check_section(&section.name)?;
         }
         Ok(program)
     }

@@ -69,7 +69,7 @@ impl Recording {
 impl Artifact {
     /// The program that records, once it has passed the checker. An artifact need not have one.
     pub fn recording(&self) -> Result<Option<Recording>, ArtifactError> {
-        let usual = self.program()?;
+        let usual = self.program().and_then(|_| self.program_alone())?;
         if self.manifest().sections.iter().all(|section| section.name != SECTION) {
             return Ok(None);
         }
@@ -84,6 +84,7 @@ impl Artifact {
             own.kernels.splice(..0, usual.kernels);
         }
         check(program).map_err(|e| self.damaged(e))?;
+        self.house_encoder(program)?;
         let fits = |tap: &Tap| {
             let layer = blank.layers.get(tap.layer).filter(|layer| layer.count <= 1 << 20);
             layer.is_some_and(|layer| tap.units.iter().all(|run| run.end <= layer.count))

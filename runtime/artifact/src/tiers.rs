@@ -77,13 +77,18 @@ impl Program {
         ids.map(|id| self.buffer(id).len_bytes).sum()
     }
 
+    /// An encoder's weights, but for those that stay on a GPU.
+    pub fn mapped_bytes(&self) -> u64 {
+        self.buffers_at(Home::Mapped).map(|id| self.buffer(id).len_bytes).sum()
+    }
+
     pub fn table_bytes(&self) -> u64 {
         self.buffers_at(Home::Disk).map(|id| self.buffer(id).len_bytes).sum()
     }
 
     /// All else that it keeps in RAM.
     fn other_host_bytes(&self, capacity: Capacity) -> u64 {
-        let tables = self.schedules[0].body.iter().flat_map(|step| match &step.action {
+        let tables = self.schedules.iter().take(1).flat_map(|first| &first.body).flat_map(|step| match &step.action {
             Action::LookUp(op) => table_memory(op.weights.len_bytes),
             _ => [0; 2],
         });

@@ -4,11 +4,13 @@ mod alone;
 mod counting;
 mod delivery;
 mod drafting;
+mod encoding;
 mod pace;
 mod probes;
 mod reach;
 mod room;
 mod saving;
+mod scenes;
 mod traffic;
 mod walk;
 
@@ -16,11 +18,13 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use artifact::{Action, Artifact, BufferId, Capacity, Contents, Home, Program, Queue, Slice, Step};
+use artifact::{Action, Artifact, BufferId, Capacity, Contents, Encoding, Home, Program, Queue, Slice, Step};
 use counting::Counting;
-use kernels_ir::table::PAGE_TOKENS;
+use images::{Optics, Picture};
+use kernels_ir::table::{MAX_WANTED, PAGE_TOKENS};
 use pace::Pace;
 pub use room::Needs;
+use scenes::Scenes;
 use text::Guess;
 use traffic::Traffic;
 
@@ -30,8 +34,8 @@ use crate::host::HostMemory;
 use crate::loaded::tiers::{Allowance, Phase, Weights};
 use crate::loaded::{Loaded, verified};
 use crate::{
-    Audience, ExpertTraffic, Footprint, Guessing, Limits, LoadError, Row, Saving, Settings, StepError, Stepper, Wanted,
-    Watch, table,
+    Audience, ExpertTraffic, Footprint, Guessing, Limits, LoadError, Passage, Row, Saving, Seen, Settings, Shown,
+    StepError, Stepper, Wanted, Watch, table,
 };
 
 /// A model that is ready to run.
@@ -44,6 +48,7 @@ pub struct Engine {
     limits: Limits,
     guessing: Guessing,
     prefers_prefill: bool,
+    scenes: Scenes,
     traffic: Traffic,
     pace: Pace,
     counting: Option<Counting>,
@@ -63,16 +68,23 @@ impl Engine {
 
         let routines = Routines::compile(&verified(artifact, program.routines.iter())?, isa)?;
         let pool = Pool::new(settings.threads.unwrap_or_else(system::physical_cores))?;
-        let (decoding, prefill) = program.phases();
+        let (vocabulary, [decode_rows, prefill_rows, long_rows]) = match (program.phases(), &program.encoding) {
+            (([], _), Some(Encoding { duty, .. })) => (duty.vocabulary, [MAX_WANTED, duty.wave_rows, duty.rows]),
+            ((decoding, prefill), _) => {
+                let rows = [&decoding[decoding.len() - 1], &prefill[0], &prefill[prefill.len() - 1]]
+                    .map(|schedule| schedule.rows);
+                (program.vocabulary(), rows)
+            }
+        };
         let limits = Limits {
-            vocabulary: program.vocabulary(),
+            vocabulary,
             context,
             pages: capacity.pages,
             page_tokens: PAGE_TOKENS,
             slots: capacity.slots,
-            decode_rows: decoding[decoding.len() - 1].rows,
-            prefill_rows: prefill[0].rows,
-            long_rows: prefill[prefill.len() - 1].rows,
+            decode_rows,
+            prefill_rows,
+            long_rows,
             long_above: artifact.manifest().summary.long_chunks_above,
         };
         let summary = &artifact.manifest().summary;
@@ -83,6 +95,9 @@ impl Engine {
         let pace = Pace::new(settings.cpu_pace.or(cards.is_none().then_some(0.0)));
         let (host, weights) = (HostMemory::new(artifact, &program, capacity)?, Weights::default());
         let mut loaded = Loaded { program, capacity, allowance, weights, host };
+        if loaded.program.schedules.is_empty() {
+            loaded.host.check_encoder(&loaded.program)?;
+        }
         let mut gpus = gpu::load(artifact, &mut loaded, cards, settings)?;
         reach::publish_whole(&mut *gpus, &loaded).map_err(LoadError::Device)?;
         watch.check_reads()?;
@@ -96,6 +111,7 @@ impl Engine {
             limits,
             guessing,
             prefers_prefill: false,
+            scenes: Scenes::default(),
             traffic: Traffic::default(),
             pace,
             counting,
@@ -149,23 +165,34 @@ impl Engine {
             if let Contents::Table { wave } = self.loaded.program.buffers[index].contents
                 && let Some(words) = words_of(wave)
             {
-                self.write(BufferId(index), 0, &words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<u8>>())?;
+                self.write(BufferId(index), 0, &table::to_bytes(&words))?;
             }
         }
         Ok(())
     }
 
+    fn run(&mut self, part: Part, fills: [Fill; 2]) -> Result<(), String> {
+        self.run_exchanging(part, fills, &mut |_| ())
+    }
+
     /// Runs steps to their end. Even after a failure, no device is still at work when it returns.
-    fn run(&mut self, part: Part, [body_fill, head_fill]: [Fill; 2]) -> Result<(), String> {
+    fn run_exchanging(
+        &mut self,
+        part: Part,
+        [body_fill, head_fill]: [Fill; 2],
+        exchange: &mut dyn FnMut(Exchange<'_>),
+    ) -> Result<(), String> {
         let Self { gpus, loaded, routines, pool, limits, traffic, pace, .. } = self;
         let schedules = &loaded.program.schedules;
         let drafting = || loaded.program.drafting.as_ref().expect("only a program with a drafter is asked to draft");
+        let encoding = loaded.program.encoding.as_ref().filter(|_| matches!(part, Part::Encoder));
         let (body, waves, head): (&[Step], &[usize], &[Step]) = match part {
             Part::Setup => (&loaded.program.setup, &[0], &[]),
             Part::Whole(index) => (&schedules[index].body, &schedules[index].waves, &schedules[index].head),
             Part::Head(index) => (&[], &[0], &schedules[index].head),
             Part::DraftPrefill => (&drafting().prefill.body, &drafting().prefill.waves, &[]),
             Part::Round { .. } => (&[], &[0], &[]),
+            Part::Encoder => (encoding.map_or(&[], |encoding| &encoding.steps), &[0], &[]),
         };
         let round = match part {
             Part::Round { index, first, end } => {
@@ -177,9 +204,10 @@ impl Engine {
             Part::Whole(index) if gpus.is_recorded(index) => Some(index),
             _ => None,
         };
-        let body = || walk::due(body, waves, body_fill, limits.prefill_rows, head_fill.rows > 0);
+        let wave_rows = encoding.map_or(limits.prefill_rows, |encoding| encoding.duty.wave_rows);
+        let body = || walk::due(body, waves, body_fill, wave_rows, head_fill.rows > 0);
         let is_prefill = body_fill.capacity > limits.decode_rows;
-        if is_prefill {
+        if is_prefill && encoding.is_none() {
             traffic.note_prefill(body());
         }
         let steps = body().chain(head.iter().map(|step| (step, head_fill))).chain(round.into_iter().flatten());
@@ -188,11 +216,14 @@ impl Engine {
             _ if is_prefill => Phase::Prefill { is_broad: body_fill.rows >= limits.prefill_rows },
             _ => Phase::Decode,
         };
-        if phase == (Phase::Prefill { is_broad: true }) {
+        if phase == (Phase::Prefill { is_broad: true }) && encoding.is_none() {
             reach::survey(&mut **gpus, loaded)?;
         }
         let started = pool.enter(|crew: &Crew| {
-            reach::publish(&mut **gpus, loaded, loaded.weights.begin(phase, crew))?;
+            // An encoder reads none of the model's weights.
+            if encoding.is_none() {
+                reach::publish(&mut **gpus, loaded, loaded.weights.begin(phase, crew))?;
+            }
             // A recording starts once the host has done all it can alone, so that it is cut into fewer launches.
             let mut unplayed = recording;
             for (step, fill) in steps.filter(|(step, _)| recording.is_none() || step.queue == Queue::Host) {
@@ -211,6 +242,18 @@ impl Engine {
                     (_, Action::Want(want)) => unsafe { loaded.want(want, fill.rows) },
                     // SAFETY: as above.
                     (_, Action::LookUp(op)) => unsafe { loaded.look_up(op) }?,
+                    // SAFETY: as above.
+                    (_, &Action::Give(run)) => unsafe {
+                        loaded.host.each_row(run, |row, floats| {
+                            let (floats, padding) = floats.split_at_mut(run.width);
+                            padding.fill(0.0);
+                            exchange(Exchange::Give(row, floats));
+                        });
+                    },
+                    // SAFETY: as above.
+                    (_, &Action::Take(run)) => unsafe {
+                        loaded.host.each_row(run, |row, floats| exchange(Exchange::Take(row, &floats[..run.width])));
+                    },
                     (_, action) => {
                         if let Some(index) = unplayed.take_if(|_| matches!(action, Action::Wait(_))) {
                             gpus.replay(loaded, index, crew)?;
@@ -242,7 +285,9 @@ impl Engine {
         deliver: &mut dyn FnMut(&mut Self, &[usize]),
     ) -> Result<(), String> {
         let wanted: Vec<usize> = (0..rows.len()).filter(|&row| rows[row].wants_logits).collect();
-        let as_prefill = self.prefers_prefill && rows.iter().all(|row| row.sequence == rows[0].sequence);
+        let scenes = self.scenes.has_image(rows).then(|| self.scenes.clone());
+        let as_prefill =
+            (self.prefers_prefill || scenes.is_some()) && rows.iter().all(|row| row.sequence == rows[0].sequence);
         let (body, fill) = self.schedule_for(rows.len(), if as_prefill { self.limits.prefill_rows } else { 1 });
         self.follow_pace()?;
         words[kernels_ir::table::CPU_PACE] = self.pace.bytes_per_second.to_bits();
@@ -256,7 +301,13 @@ impl Engine {
             return Ok(());
         }
         self.write_table(&words, Some(self.limits.prefill_rows / self.loaded.program.phases().1[0].waves.len()))?;
-        self.run(Part::Whole(body), [fill, Fill { rows: wanted.len(), ..fill }])?;
+        self.run_exchanging(Part::Whole(body), [fill, Fill { rows: wanted.len(), ..fill }], &mut |exchange| {
+            if let (Exchange::Give(row, out), Some(scenes)) = (exchange, &scenes)
+                && let Some(floats) = rows.get(row).and_then(|row| scenes.floats(row, out.len()))
+            {
+                out.copy_from_slice(floats);
+            }
+        })?;
         for wanted in wanted.chunks(self.limits.decode_rows) {
             let (head, fill) = self.schedule_for(wanted.len(), 1);
             table::want(&mut words, wanted);
@@ -268,9 +319,16 @@ impl Engine {
     }
 }
 
+/// A row that the host may write or read, with its number in the step.
+enum Exchange<'a> {
+    Give(usize, &'a mut [f32]),
+    Take(usize, &'a [f32]),
+}
+
 #[derive(Clone, Copy)]
 enum Part {
     Setup,
+    Encoder,
     Whole(usize),
     Head(usize),
     DraftPrefill,
@@ -285,7 +343,13 @@ enum Part {
 /// The distinct parts of the cache, or of the recurrent state, that kernels use.
 fn slices_of(program: &Program, contents: Contents) -> impl Iterator<Item = Slice> {
     let drafted = program.drafting.iter().flat_map(|drafting| &drafting.rounds[0].storing);
-    let args = program.schedules[0].body.iter().chain(drafted).flat_map(|step| step.action.slices());
+    let args = program
+        .schedules
+        .iter()
+        .take(1)
+        .flat_map(|first| &first.body)
+        .chain(drafted)
+        .flat_map(|step| step.action.slices());
     let mut seen = HashSet::new();
     args.filter(move |arg| program.buffer(arg.buffer).contents == contents && seen.insert(*arg))
 }
@@ -316,16 +380,32 @@ impl Stepper for Engine {
     }
 
     fn step(&mut self, rows: &[Row], pages: &[&[u32]], logits: &mut dyn FnMut(usize, &[f32])) -> Result<(), StepError> {
-        let words = table::encode(rows, pages, &self.limits).map_err(StepError::Refused)?;
+        let words = self.table_for(rows, pages, false)?;
         let outcome = self.run_rows(words, rows, &mut |engine, wanted| engine.deliver(wanted, logits));
         self.count(rows.len(), outcome)
     }
 
     fn step_apart(&mut self, rows: &[Row], pages: &[&[u32]], mut audience: Audience<'_, '_>) -> Result<(), StepError> {
-        let words = table::encode(rows, pages, &self.limits).map_err(StepError::Refused)?;
+        let words = self.table_for(rows, pages, false)?;
         let mut deliver = |engine: &mut Self, wanted: &[usize]| engine.deliver_apart(rows, wanted, &mut audience);
         let outcome = self.run_rows(words, rows, &mut deliver);
         self.count(rows.len(), outcome)
+    }
+
+    fn embed(&mut self, passages: &[&Passage]) -> Result<Vec<Vec<f32>>, StepError> {
+        self.embed_passages(passages)
+    }
+
+    fn optics(&self) -> Option<&Optics> {
+        self.duty()?.task.optics()
+    }
+
+    fn see(&mut self, picture: &Picture) -> Result<Seen, StepError> {
+        self.see_picture(picture)
+    }
+
+    fn show(&mut self, scenes: Vec<Vec<Shown>>) {
+        self.scenes = Scenes(scenes);
     }
 
     /// A GPU's kernels for more rows divide their sums differently.

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use artifact::{Artifact, BufferId, ByteSize, Capacity, Contents, Home, Program};
+use artifact::{Artifact, BufferId, ByteSize, Capacity, Contents, Home, Program, RowRun};
+use kernels_ir::layout::padded;
 use memmap2::MmapMut;
 use system::MemoryLimit;
 
@@ -15,6 +16,7 @@ pub(crate) struct HostMemory {
     regions: Vec<Option<Region>>,
     /// Owns the regions that are mapped from the file.
     artifact: Arc<Artifact>,
+    is_encoder_checked: bool,
 }
 
 /// Parts, in order. Only weights have several, and gaps where they lie in frames or on disk.
@@ -65,6 +67,9 @@ impl HostMemory {
     /// Weights have no place yet; see [`crate::loaded::tiers::place`].
     pub fn new(artifact: &Arc<Artifact>, program: &Program, capacity: Capacity) -> Result<Self, LoadError> {
         let region = |(index, buffer): (usize, &artifact::Buffer)| match (buffer.home, buffer.contents) {
+            (Home::Mapped, _) => {
+                Ok(Some(Region::mapped(sized(artifact, buffer, artifact.section_again(&buffer.name)?)?)))
+            }
             (Home::Gpu(_), _) | (_, Contents::Section) => Ok(None),
             _ => {
                 let len_bytes = program.buffer_bytes(BufferId(index), capacity);
@@ -72,7 +77,16 @@ impl HostMemory {
             }
         };
         let regions = program.buffers.iter().enumerate().map(region).collect::<Result<_, LoadError>>()?;
-        Ok(Self { regions, artifact: artifact.clone() })
+        Ok(Self { regions, artifact: artifact.clone(), is_encoder_checked: false })
+    }
+
+    /// Comes before an encoder's weights are first read. A model that is shown no image never reads them.
+    pub fn check_encoder(&mut self, program: &Program) -> Result<(), LoadError> {
+        for id in program.buffers_at(Home::Mapped).filter(|_| !self.is_encoder_checked) {
+            self.artifact.section(&program.buffer(id).name)?;
+        }
+        self.is_encoder_checked = true;
+        Ok(())
     }
 
     fn region(&self, id: BufferId) -> &Region {
@@ -124,6 +138,21 @@ impl HostMemory {
         unsafe { std::slice::from_raw_parts(self.address(id, &range), range.len()) }
     }
 
+    /// Lends out each of some rows in turn, with its number in the step.
+    ///
+    /// # Safety
+    /// They are of a checked step, and nothing else may be using them.
+    pub unsafe fn each_row(
+        &self,
+        RowRun { slice, first, count, width }: RowRun,
+        mut each: impl FnMut(usize, &mut [f32]),
+    ) {
+        let start = self.address(slice.buffer, &(slice.offset as usize..(slice.offset + slice.len_bytes) as usize));
+        // SAFETY: the checker has shown that the rows lie in aligned scratch memory, and any four bytes are an `f32`.
+        let all = unsafe { std::slice::from_raw_parts_mut(start.cast::<f32>(), count * padded(width)) };
+        all.chunks_mut(padded(width)).zip(first..).for_each(|(floats, row)| each(row, floats));
+    }
+
     /// # Safety
     /// Nothing else may be using these bytes.
     pub unsafe fn write(&self, id: BufferId, offset: usize, bytes: &[u8]) {
@@ -137,7 +166,10 @@ impl HostMemory {
 
 /// The checked bytes that a buffer starts with.
 pub(crate) fn section_of<'a>(artifact: &'a Artifact, buffer: &artifact::Buffer) -> Result<&'a [u8], LoadError> {
-    let bytes = artifact.section(&buffer.name)?;
+    sized(artifact, buffer, artifact.section(&buffer.name)?)
+}
+
+fn sized<'a>(artifact: &Artifact, buffer: &artifact::Buffer, bytes: &'a [u8]) -> Result<&'a [u8], LoadError> {
     if bytes.len() as u64 != buffer.len_bytes {
         return Err(artifact.damaged(format!("its section {:?} has the wrong size", buffer.name)).into());
     }

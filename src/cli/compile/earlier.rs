@@ -7,7 +7,7 @@ use super::Flags;
 
 /// Fills in the options that the command leaves out. What the planner chose is not kept, since it may now choose better.
 pub fn keep(earlier: &Summary, flags: &Flags, target: &Target, options: &mut Options) {
-    let Stated { context, parallel, hot_fraction, no_stream, ram, split, predictor } = &earlier.stated;
+    let Stated { context, parallel, hot_fraction, no_stream, ram, split, predictor, image_tokens } = &earlier.stated;
     let mut kept = vec![];
     if let (None, &Some(context)) = (options.context, context) {
         options.context = Some(context);
@@ -20,6 +20,10 @@ pub fn keep(earlier: &Summary, flags: &Flags, target: &Target, options: &mut Opt
     if let (None, &Some(bytes)) = (options.ram, ram) {
         options.ram = Some(bytes);
         kept.push(format!("--ram {}", ByteSize(bytes)));
+    }
+    if let (None, &Some(tokens), None) = (options.image_tokens, image_tokens, &flags.mmproj) {
+        options.image_tokens = Some(tokens);
+        kept.push(format!("--image-tokens {tokens}"));
     }
     // These say how to use certain cards, and would hold others back.
     if earlier.gpus.iter().map(|gpu| &gpu.name).eq(target.cards.iter().map(|card| &card.name)) {

@@ -61,12 +61,12 @@ impl<'a> Division<'a> {
 pub(super) fn attend(op: &Attention) -> Kernel {
     let division @ Division { group, batch, shares, sums_len, partial_len, .. } = Division::new(op);
     let k = routine("attend", [op.kv_heads, shares], op.rows, batch);
-    let (table, scores) = (StepTable::new(&k), k.shared(4 * batch * group * STRETCH));
+    let scores = k.shared(4 * batch * group * STRETCH);
     let (kv_head, share) = (k.workgroup(0), k.workgroup(1));
     with_batch(&k, op.rows, batch, |first, count| {
         let last = op.reader(&k, first + count - 1);
         let (context, query_count) = (last.position + 1, count * group);
-        let base = op.first_read(&k, table.row(first).position);
+        let base = op.reader(&k, first).first_read();
         let start = base + division.share_len(context - base) * share;
         let end = (start + division.share_len(context - base)).min(context);
         let (queries, partials) = (queries(&k, op, kv_head, first), division.partials(&k, kv_head, share, first));
@@ -106,11 +106,11 @@ pub(super) fn attend(op: &Attention) -> Kernel {
                 score(&k, op, [scores.at(at), keys, queries, values], [query_count, cols, tile, out, input]);
             });
             k.repeat(0, count, 1, |row| {
-                let position = op.seen_position(table.row(first + row).position);
-                let [passed, visible] = [op.first_seen(&k, position), position + 1].map(|at| at.max(stretch) - stretch);
+                let reader = op.reader(&k, first + row);
+                let [passed, visible] = [reader.floor, reader.position + 1].map(|at| at.max(stretch) - stretch);
                 k.repeat(row * group, (row + 1) * group, 1, |query| {
                     let (scores, partial) = (scores.at(query * STRETCH), partials.at(query * partial_len));
-                    if op.window.is_some() {
+                    if op.has_floor() {
                         fill(&k, scores, 0, passed.min(whole_len), f32::NEG_INFINITY);
                     }
                     fill(&k, scores, visible, whole_len, f32::NEG_INFINITY);
@@ -186,8 +186,7 @@ pub(super) fn merge(op: &Attention) -> Kernel {
     let (merged, weights) = (k.shared(4 * (padded(width) + sums_len)), k.shared(4 * shares));
     each_row(&k, op.rows, |row| {
         let last = ((row / batch + 1) * batch).min(table.count(op.rows)) - 1;
-        let position =
-            op.seen_position(table.row(last).position) - op.first_read(&k, table.row(row / batch * batch).position);
+        let position = op.reader(&k, last).position - op.reader(&k, row / batch * batch).first_read();
         let used = if shares == 1 { k.int(1) } else { position / division.share_len(position + 1) + 1 };
         k.repeat(0, op.heads, 1, |head| {
             let partial = |share| division.partials(&k, head / group, share, row).at(head % group * partial_len);

@@ -65,10 +65,12 @@ pub(super) fn prepare(op: &Attention) -> Kernel {
         let head = Head { k: &k, op, row, qkv: k.buffer("qkv", 4 * op.rows.capacity * qkv_width).at(row * qkv_width) };
         let step_row = StepTable::new(&k).row(row);
         let factor = op.query_factor(&k, step_row.position);
-        k.repeat(0, group, 1, |index| {
-            let out = queries(&k, op, kv_head, row).at(index * width);
-            head.transform((kv_head * group + index) * width, "query_norm", factor, out);
-        });
+        if group > 0 {
+            k.repeat(0, group, 1, |index| {
+                let out = queries(&k, op, kv_head, row).at(index * width);
+                head.transform((kv_head * group + index) * width, "query_norm", factor, out);
+            });
+        }
         if op.given == Given::Nothing {
             return;
         }

@@ -23,6 +23,7 @@ use kernels_ir::{BlockOp, Builder, Float, Int, IntoFloat, IntoInt, Kernel, Point
 
 use crate::gpu::experts::Predict;
 use crate::index::Index;
+use crate::place::Place;
 use crate::rowwise::{Join, Rowwise};
 use crate::step::StepTable;
 use crate::streams;
@@ -35,6 +36,10 @@ pub struct Cpu;
 impl Cpu {
     pub fn angles(op: &ops::Angles) -> Kernel {
         rows::angles(op)
+    }
+
+    pub fn place(op: &Place) -> Vec<Kernel> {
+        vec![rows::place(op)]
     }
 
     pub fn quantise(op: &ops::Quantise) -> Kernel {
@@ -118,6 +123,9 @@ impl Backend for Cpu {
     }
 
     fn attention(&self, op: &ops::Attention) -> Vec<Kernel> {
+        if op.heads == 0 {
+            return vec![heads::prepare(op)];
+        }
         vec![heads::prepare(op), attention::attend(op), attention::merge(op)]
     }
 }

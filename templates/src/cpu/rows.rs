@@ -6,7 +6,8 @@ use kernels_ir::layout::padded;
 use super::activation::Activation;
 use super::{LIGHT_ROWS, each_row, routine, scale, sigmoid};
 use crate::ops::{AddShared, Angles, Convolution, Forms, Quantise, SharedGate};
-use crate::step::StepTable;
+use crate::place::Place;
+use crate::step::{Spot, StepTable};
 
 pub(super) fn convolve(op: &Convolution) -> Kernel {
     let k = routine("convolve", [1, 1], op.rows, LIGHT_ROWS);
@@ -51,12 +52,31 @@ pub(super) fn angles(op: &Angles) -> Kernel {
     let frequencies = k.buffer("frequencies", 4 * op.pairs);
     let angles = k.buffer("angles", 8 * op.rows.capacity * op.pairs);
     each_row(&k, op.rows, |row| {
-        let position = (StepTable::new(&k).row(row).position + op.ahead).to_float();
+        let table = StepTable::new(&k);
+        let spot = op.has_axes.then(|| table.spot(row));
+        let (along, cell) = (spot.map_or_else(|| table.row(row).position, Spot::turn) + op.ahead, spot.map(Spot::cell));
         k.repeat(0, op.pairs, 1, |pair| {
-            let angle = position * frequencies.at(pair).float();
+            let position = cell.map_or(along, |[y, x]| {
+                let axis = k.buffer("axes", 4 * op.pairs).at(pair).int();
+                along + axis.equals(1).select_int(y, axis.equals(2).select_int(x, 0))
+            });
+            let angle = position.to_float() * frequencies.at(pair).float();
             let turn = [angle.cos() * op.magnitude, angle.sin() * op.magnitude];
             angles.at((row * op.pairs + pair) * 2).set_floats(turn);
         });
+    });
+    k.finish()
+}
+
+pub(super) fn place(op: &Place) -> Kernel {
+    let k = routine("place", [1, 1], op.rows, LIGHT_ROWS);
+    let [weights, out] =
+        [("weights", op.table_rows), ("out", op.rows.capacity)].map(|(name, rows)| k.buffer(name, 4 * rows * op.width));
+    each_row(&k, op.rows, |row| {
+        for (index, (entry, share)) in op.terms(&k, StepTable::new(&k).spot(row)).into_iter().enumerate() {
+            let pointers = [out.at(row * op.width), weights.at(entry.min(op.table_rows - 1) * op.width)];
+            scale(&k, pointers, op.width, share, index > 0);
+        }
     });
     k.finish()
 }

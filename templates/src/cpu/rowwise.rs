@@ -30,7 +30,14 @@ pub(super) fn rowwise(op: &Rowwise) -> Kernel {
         let mut x = read(op.source);
         if !matches!(
             op.steps.first(),
-            Some(Step::Norm { .. } | Step::NormEach { .. } | Step::Repeat(_) | Step::Scale(_) | Step::ScaleBy)
+            Some(
+                Step::Norm { .. }
+                    | Step::NormEach { .. }
+                    | Step::Repeat(_)
+                    | Step::Scale(_)
+                    | Step::ScaleBy
+                    | Step::Centre(_)
+            )
         ) {
             write([held, x], k.float(1.0), false);
             x = held;
@@ -60,6 +67,15 @@ pub(super) fn rowwise(op: &Rowwise) -> Kernel {
                 Step::Add(other) => write([held, read(other)], k.float(1.0), true),
                 Step::Shift => write([held, op.vector(&k, index).at(first)], k.float(1.0), true),
                 Step::Gate(activation, up) => gate(&k, activation, [held, read(up)], len),
+                Step::Centre(run) => k.block(BlockOp::Centre, &[held, x], &[len, k.float(1.0 / run as f32).to_bits()]),
+                Step::Gelu { is_exact } => {
+                    let [a, b, c] = BlockOp::gelu_series(is_exact).map(|number| k.float(number).to_bits());
+                    k.block(BlockOp::Gelu, &[held], &[len, a, b, c]);
+                }
+                Step::Clamp([low, high]) => {
+                    k.block(BlockOp::Clamp, &[held], &[len, k.float(low).to_bits(), k.float(high).to_bits()])
+                }
+                Step::ScaleEach => k.block(BlockOp::Multiply, &[held, op.vector(&k, index).at(first)], &[len]),
                 Step::SoftCap(cap) => k.block(BlockOp::SoftCap, &[held], &[len, k.float(cap).to_bits()]),
             }
             x = held;

@@ -42,7 +42,12 @@ pub struct Gpu {
     pub tensor_cores: bool,
     /// Whether those also take floats.
     pub float_mma: bool,
+    /// Whether products with 16-bit floats may round their input to f16, to run on those. Encoders allow that.
+    pub rounds_inputs: bool,
 }
+
+/// The largest finite `f16`.
+const HALF_MAX: f32 = 65_504.0;
 
 impl Gpu {
     fn kernel(&self, name: String, grid: [usize; 3], threads: usize) -> Builder {

@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use kernels_ir::layout::padded;
-use kernels_ir::{Float, Int, Kernel};
+use kernels_ir::{BlockOp, Float, Int, Kernel};
 
 use super::activation::Output;
 use super::epilogue::gate;
@@ -43,11 +43,15 @@ pub(super) fn rowwise(gpu: &Gpu, op: &Rowwise) -> Kernel {
             let (quad, read) = (start + inside, |operand: Operand| read_at(operand, start + inside));
             let operand = |(number, step): (usize, &Step)| match *step {
                 Step::Norm { .. } => (op.vector(&k, number) + inside * 16).floats(),
-                Step::Shift | Step::NormEach { .. } => (op.vector(&k, number) + (start + inside) * 16).floats(),
+                Step::Shift | Step::ScaleEach | Step::NormEach { .. } => {
+                    (op.vector(&k, number) + (start + inside) * 16).floats()
+                }
                 Step::ScaleBy => [op.vector(&k, number).float(); 4],
                 Step::Scale(number) | Step::SoftCap(number) => [k.float(number); 4],
                 Step::Add(other) | Step::Gate(_, other) => read(other),
-                Step::Silu | Step::Repeat(_) => [k.float(1.0); 4],
+                Step::Silu | Step::Repeat(_) | Step::Centre(_) | Step::Gelu { .. } | Step::Clamp(_) => {
+                    [k.float(1.0); 4]
+                }
                 Step::Weigh(run, weights) => [weights.in_row(&k, rows, source).at(quad / (run / 4)).float(); 4],
                 Step::AddAt([first, len], other) => {
                     let (own, len) = (quad - first / 4, len / 4);
@@ -69,6 +73,10 @@ pub(super) fn rowwise(gpu: &Gpu, op: &Rowwise) -> Kernel {
                     held.iter().map(|quad| quad.index.below(quads).select(sum(quad.values.map(|x| x * x)), 0.0));
                 factor = factor / workgroup_sum(&k, sum(squares)).mul_add(1.0 / run as f32, epsilon).sqrt();
             }
+            if let Step::Centre(run) = step {
+                let own = held.iter().map(|quad| quad.index.below(quads).select(sum(quad.values), 0.0));
+                factor = workgroup_sum(&k, sum(own)) * (1.0 / run as f32);
+            }
             for Quad { values, operands, .. } in &mut held {
                 let (x, y) = (*values, operands[number]);
                 *values = from_fn(|i| match step {
@@ -76,7 +84,14 @@ pub(super) fn rowwise(gpu: &Gpu, op: &Rowwise) -> Kernel {
                     Step::Repeat(_) => x[i],
                     Step::Silu => silu(x[i]),
                     Step::Add(_) | Step::Shift | Step::AddAt(..) => x[i] + y[i],
-                    Step::Scale(_) | Step::ScaleBy | Step::Weigh(..) => x[i] * y[i],
+                    Step::Scale(_) | Step::ScaleBy | Step::ScaleEach | Step::Weigh(..) => x[i] * y[i],
+                    Step::Centre(_) => x[i] - factor,
+                    Step::Gelu { is_exact } => {
+                        let ([a, b, c], square) =
+                            (BlockOp::gelu_series(is_exact), (x[i] * x[i]).min(BlockOp::GELU_REACH));
+                        x[i] / logistic_divisor(x[i] * square.mul_add(c, b).mul_add(square, a))
+                    }
+                    Step::Clamp([low, high]) => x[i].max(low).min(high),
                     Step::Gate(activation, _) => gate(activation, x[i], y[i]),
                     Step::SoftCap(cap) => k.float(2.0 * cap) / logistic_divisor(x[i] * (2.0 / cap)) - y[i],
                 });

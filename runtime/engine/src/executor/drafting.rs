@@ -42,7 +42,7 @@ impl Engine {
     ) -> Result<Vec<Vec<Guess>>, StepError> {
         let (drafting, limits) = (self.drafting()?, self.limits);
         let &Drafting { reads_state, stores, is_on_host, .. } = drafting;
-        let mut words = table::encode(rows, pages, &limits).map_err(StepError::Refused)?;
+        let mut words = self.table_for(rows, pages, true)?;
         let wanted: Vec<usize> = (0..rows.len()).filter(|&row| rows[row].wants_logits).collect();
         let most_rows = if depth > 0 { limits.decode_rows } else { drafting.prefill.rows };
         let most_guesses = if wanted.len() > Round::chains(rows.len()) { 1 } else { MAX_GUESSES };
@@ -73,7 +73,7 @@ impl Engine {
                 ..rows[row]
             };
             let own: Vec<Row> = wanted.iter().map(ahead).collect();
-            let mut words = table::encode(&own, pages, &limits).map_err(StepError::Refused)?;
+            let mut words = self.table_for(&own, pages, true)?;
             table::hold_back(&mut words, 0..own.len());
             table::want(&mut words, &Vec::from_iter(0..own.len()));
             tables.push(words);

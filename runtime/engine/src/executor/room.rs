@@ -41,7 +41,8 @@ impl Engine {
         let (context, capacity) = wanted(&program, settings)?;
         let gpu_bytes = (0..program.gpus.len()).map(|gpu| program.gpu_bytes(gpu, capacity)).sum();
         let ram = settings.ram.or(artifact.manifest().summary.stated.ram).unwrap_or(u64::MAX);
-        Ok(Needs { context, host_bytes: program.host_bytes(capacity).min(ram), gpu_bytes })
+        let mapped = if program.schedules.is_empty() { program.mapped_bytes() } else { 0 };
+        Ok(Needs { context, host_bytes: (program.host_bytes(capacity) + mapped).min(ram), gpu_bytes })
     }
 
     /// Whether a load would now be refused for want of free memory on a card.

@@ -74,7 +74,7 @@ impl Engine {
     fn gpu_of(&self, buffer: BufferId) -> Option<usize> {
         match self.loaded.program.buffer(buffer).home {
             Home::Gpu(gpu) => Some(gpu),
-            Home::Host | Home::Pinned | Home::Disk => None,
+            Home::Host | Home::Pinned | Home::Disk | Home::Mapped => None,
         }
     }
 

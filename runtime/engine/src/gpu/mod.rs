@@ -36,7 +36,7 @@ impl Fill {
 
     /// The bytes that a copy must move.
     pub fn bytes(self, len_bytes: u64, per_row: bool) -> usize {
-        if per_row { len_bytes as usize / self.capacity * self.rows } else { len_bytes as usize }
+        if per_row { len_bytes as usize * self.rows / self.capacity } else { len_bytes as usize }
     }
 }
 

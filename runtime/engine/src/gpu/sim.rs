@@ -49,7 +49,7 @@ impl Simulator {
         let buffers = program.buffers.iter().enumerate().map(|(index, buffer)| {
             let len_bytes = program.buffer_bytes(BufferId(index), loaded.capacity);
             Ok(match (buffer.home, buffer.contents) {
-                (Home::Host | Home::Pinned | Home::Disk, _) => Buffer::default(),
+                (Home::Host | Home::Pinned | Home::Disk | Home::Mapped, _) => Buffer::default(),
                 (_, Contents::Section) => Buffer::holding(section_of(artifact, buffer)?.to_vec()),
                 (_, Contents::Scratch | Contents::Table { .. }) => Buffer::unwritten(len_bytes),
                 (_, Contents::Lasting | Contents::Cache | Contents::State) => Buffer::holding(vec![0; len_bytes]),

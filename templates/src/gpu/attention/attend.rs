@@ -75,7 +75,7 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
     let (first_row, first_head) = ((k.int(row_blocks - 1) - k.workgroup(0)) * plan.rows, k.workgroup(1) * plan.heads);
     let (row_count, count) = (table.count(op.rows), (plan.rows * plan.heads).next_multiple_of(teams));
     let [first, last] = [0, plan.rows - 1].map(|row| op.reader(&k, (first_row + row).min(row_count - 1)));
-    let base = op.first_read(&k, first.position);
+    let base = first.first_read();
     let queries = Queries {
         k: &k,
         plan,
@@ -131,7 +131,7 @@ impl<'k> Queries<'k, '_> {
             k.barrier();
             self.score(start);
             k.barrier();
-            self.weigh(start, &softmax);
+            self.weigh(first_row, start, &softmax);
             k.barrier();
             self.mix(start, &mixes);
         });
@@ -221,15 +221,16 @@ impl<'k> Queries<'k, '_> {
     }
 
     /// Turns the scores into weights, which take in the values' scales.
-    fn weigh(&self, start: Int<'k>, &Softmax { lanes, query, largest, total }: &Softmax<'k>) {
+    fn weigh(&self, first_row: Int<'k>, start: Int<'k>, &Softmax { lanes, query, largest, total }: &Softmax<'k>) {
         let (k, op, exists) = (self.k, self.plan.op, query.below(self.count));
         let firsts = || (0..STRETCH).step_by(4 * lanes).map(|first| k.thread() % lanes * 4 + first);
         let (own, before) = (self.scores.at(query * STRETCH), largest.get());
-        k.when(exists.and(op.hides_some(k, [self.first, self.last], start, STRETCH)), || {
-            let position = (self.first.position + query / self.plan.heads).min(self.last.position);
+        k.when(exists.and(op.hides_some([self.first, self.last], start, STRETCH)), || {
+            let own_row = || (first_row + query / self.plan.heads).min(StepTable::new(k).count(op.rows) - 1);
+            let reader = if self.plan.rows == 1 { self.last } else { op.reader(k, own_row()) };
             for first in firsts() {
                 let scores = own.at(first).floats::<4>();
-                let seen = |i: usize| op.sees(position, start + first + i).select(scores[i], HIDDEN);
+                let seen = |i: usize| op.sees(reader, start + first + i).select(scores[i], HIDDEN);
                 own.at(first).set_floats::<4>(std::array::from_fn(seen));
             }
         });

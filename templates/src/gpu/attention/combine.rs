@@ -15,8 +15,8 @@ pub(super) fn combine(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
     let (table, row) = (StepTable::new(&k), k.workgroup(1));
     let quad = k.workgroup(0) * k.shape().threads as usize + k.thread();
     k.when(row.below(table.count(op.rows)), || {
-        let position = op.seen_position(table.row(row).position);
-        let stretches = (position - op.first_read(&k, position)) / plan.stretch + 1;
+        let reader = op.reader(&k, row);
+        let stretches = (reader.position - reader.first_read()) / plan.stretch + 1;
         let parts = if plan.parts == 1 { k.int(1) } else { stretches.min(plan.parts) };
         let mut values = if op.head_width.is_multiple_of(4) {
             merge::<4>(&k, plan, row, quad * 4, parts)

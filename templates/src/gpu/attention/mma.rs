@@ -8,12 +8,12 @@ use std::array::from_fn;
 use kernels_ir::table::PAGE_TOKENS;
 use kernels_ir::{Bool, Builder, Float, Int, Kernel, Variable};
 
-use super::place::HALF_MAX;
 use super::staged::{Side, Staged, Words, halves_of};
 use super::{Gpu, HIDDEN, Plan};
+use crate::gpu::HALF_MAX;
 use crate::gpu::mma::lane;
 use crate::reduce::{across, sum};
-use crate::step::StepTable;
+use crate::step::{StepRow, StepTable};
 
 const SUBGROUPS: usize = 4;
 const THREADS: usize = 32 * SUBGROUPS;
@@ -22,7 +22,7 @@ pub(super) const QUERIES: usize = 16 * SUBGROUPS;
 
 /// A subgroup has 8 or 16 queries. This is a thread's share of query `g` or `g + 8`.
 struct Query<'k> {
-    position: Int<'k>,
+    reader: StepRow<'k>,
     /// Channels `8t..8t + 8` of each 32.
     vector: Vec<[Int<'k>; 4]>,
     largest: Variable<'k>,
@@ -60,13 +60,16 @@ fn multiply<'k>(k: &'k Builder, halves: &[[Int<'k>; 4]], load: [Int<'k>; 4], sum
 
 impl<'k> Query<'k> {
     fn new(k: &'k Builder, plan: &Plan<'_>, (row, head): (Int<'k>, Int<'k>), mixed: usize) -> Self {
-        let own = plan.qkv(k, row).at(head * plan.channels + lane(k).1 * 8);
+        let (width, channel) = (plan.op.head_width, lane(k).1 * 8);
         let halves = |first: usize| {
-            let floats = [own.at(first).floats::<4>(), own.at(first + 4).floats::<4>()].concat();
+            // Channels past the last repeat others, and meet keys of zero.
+            let start = if first + 32 <= width { channel + first } else { (channel + first).min(width - 8) };
+            let own = plan.qkv(k, row).at(head * width + start);
+            let floats = [own.floats::<4>(), own.at(4).floats::<4>()].concat();
             pack(plan, &Vec::from_iter(floats.into_iter().map(|float| float.min(HALF_MAX).max(-HALF_MAX))))
         };
         Self {
-            position: plan.op.seen_position(StepTable::new(k).row(row).position),
+            reader: plan.op.reader(k, row),
             vector: (0..plan.channels).step_by(32).map(halves).collect(),
             largest: k.variable(HIDDEN),
             total: k.variable(0.0),
@@ -80,7 +83,7 @@ impl<'k> Query<'k> {
         k.when(stretch.hides_some, || {
             for (index, score) in scores.iter().enumerate() {
                 let position = stretch.start + lane(k).1 * 8 + (index / 8 * PAGE_TOKENS + index % 8);
-                score.set(plan.op.sees(self.position, position).select(score.get(), HIDDEN));
+                score.set(plan.op.sees(self.reader, position).select(score.get(), HIDDEN));
             }
         });
         let (scores, before) = (Vec::from_iter(scores.into_iter().map(Variable::get)), self.largest.get());
@@ -145,10 +148,10 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
     let (table, part, subgroup, g) = (StepTable::new(&k), k.workgroup(2), k.thread() / 32, lane(&k).0);
     let count = table.count(op.rows);
     let ends @ [_, last] = [0, plan.rows - 1].map(|row| op.reader(&k, (first_row + row).min(count - 1)));
-    let first = op.first_read(&k, ends[0].position) + part * plan.stretch;
+    let first = ends[0].first_read() + part * plan.stretch;
     k.when(first_row.below(count).and(first.below(last.position + 1)), || {
         let (indices, mixed) = if op.one_sequence {
-            (vec![subgroup * 16 + g, subgroup * 16 + g + 8], (k.int(0), channels))
+            (vec![subgroup * 16 + g, subgroup * 16 + g + 8], (k.int(0), op.head_width))
         } else {
             (
                 (0..plan.heads).step_by(8).map(|first| g + first).collect(),
@@ -173,7 +176,7 @@ pub(super) fn attend(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
             let next_pages = cache.pages_at(next);
             k.barrier();
             let values = cache.start(Side::Values, &pages);
-            let hides_some = op.hides_some(&k, ends, start, plan.stretch);
+            let hides_some = op.hides_some(ends, start, plan.stretch);
             let stretch = Stretch { start, hides_some, value_scales: cache.value_scales(&pages) };
             let weights = weigh(&k, plan, &queries, &stretch, &cache.keys());
             cache.finish(values);

@@ -33,7 +33,7 @@ struct Plan<'a> {
     op: &'a ops::Attention,
     /// Channels of a key, or positions of a value, in a 16-byte load.
     per_load: usize,
-    /// The head's width, rounded up to whole 16-byte loads.
+    /// The head's width, rounded up to whole 16-byte loads, or for tensor cores to four of them.
     channels: usize,
     /// Query heads that a workgroup takes. They share a key head.
     heads: usize,
@@ -50,8 +50,10 @@ pub(super) fn attention(gpu: &Gpu, given: &ops::Attention) -> Vec<Kernel> {
     // Rows that see different blocks share no reads, so even those of a prompt go one by one.
     let op = &ops::Attention { one_sequence: given.one_sequence && given.chosen.is_none(), ..*given };
     let per_load = 16 / op.cache.channel_bytes();
-    let channels = op.head_width.next_multiple_of(per_load);
-    let with_mma = gpu.tensor_cores && op.head_width.is_multiple_of(32) && op.head_width <= 256;
+    // An encoder's heads are worth padding with zeros, since all its steps have many rows.
+    let unit = if op.sight.is_bounded && op.cache == CacheType::F16 { 8 } else { 32 };
+    let with_mma = gpu.tensor_cores && op.head_width.is_multiple_of(unit) && op.head_width <= 256;
+    let channels = op.head_width.next_multiple_of(if with_mma { 32 } else { per_load });
     let most_heads = if with_mma && op.chosen.is_some() { 16 } else { 8 };
     let heads = (1..=most_heads).rfind(|heads| (op.heads / op.kv_heads).is_multiple_of(*heads)).unwrap_or(1);
     let (most_queries, stretch) =
@@ -62,6 +64,9 @@ pub(super) fn attention(gpu: &Gpu, given: &ops::Attention) -> Vec<Kernel> {
         (1, (4 * gpu.processors / (op.rows.capacity * op.heads / heads)).clamp(1, 64))
     };
     let plan = Plan { op, per_load, channels, heads, rows, stretch, parts };
+    if op.heads == 0 {
+        return vec![place::place(gpu, &plan)];
+    }
     let attend = if with_mma { mma::attend } else { attend::attend };
     vec![place::place(gpu, &Plan { op: given, ..plan }), attend(gpu, &plan), combine::combine(gpu, &plan)]
 }

@@ -5,12 +5,10 @@ use kernels_ir::{Builder, Float, Int, Kernel};
 
 use super::{Gpu, Plan};
 use crate::cache::{KEY_GROUP, code_of, scale_for};
+use crate::gpu::HALF_MAX;
 use crate::ops::{CacheType, Given};
 use crate::reduce::{subgroup_max, subgroup_sum, sum};
 use crate::step::StepTable;
-
-/// The largest finite `f16`. The cache stays finite, because attention multiplies stale entries by zero.
-pub(super) const HALF_MAX: f32 = 65_504.0;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -31,7 +29,7 @@ pub(super) fn place(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
         (Role::Key, op.heads, op.kv_heads, keys),
         (Role::Value, op.heads + op.kv_heads, op.kv_heads, values),
     ];
-    for (role, first_head, heads, offset) in roles.into_iter().take(1 + stored) {
+    for (role, first_head, heads, offset) in roles.into_iter().take(1 + stored).filter(|role| role.2 > 0) {
         let head = k.workgroup(0) - first_head;
         k.when(row.below(table.count(op.rows)).and(head.below(heads)), || {
             let start = head * op.head_width + offset;
@@ -60,6 +58,7 @@ pub(super) fn place(gpu: &Gpu, plan: &Plan<'_>) -> Kernel {
     k.finish()
 }
 
+/// The cache stays finite, because attention multiplies stale entries by zero.
 fn finite(number: Float<'_>) -> Float<'_> {
     number.abs().below(HALF_MAX).select(number, number.below(0.0).select(-HALF_MAX, HALF_MAX))
 }

@@ -4,6 +4,7 @@
 //! its own `g` below 8 and `t` below 4, a thread has outputs `2g` and `2g + 1` of both, for rows `2t` and `2t + 1` of each eight. That
 //! is how tensor cores leave their sums, and plain threads do the same, so the two share all that follows.
 
+mod halves;
 mod plain;
 
 use kernels_ir::layout::{Layout, TILE_ROWS, padded};
@@ -40,6 +41,7 @@ struct Side<'k> {
 pub(super) struct Block<'k> {
     k: &'k Builder,
     has_mma: bool,
+    has_halves: bool,
     float_mma: bool,
     staged: Pointer<'k>,
     /// 16, 32 or 64.
@@ -52,6 +54,10 @@ impl Gpu {
     /// A device with narrower subgroups has fewer registers for each thread.
     pub(super) fn most_block_rows(&self) -> usize {
         if self.subgroup < 32 { 32 } else { 64 }
+    }
+
+    fn has_halves_for(&self, layouts: &[Layout]) -> bool {
+        self.tensor_cores && self.rounds_inputs && layouts.iter().copied().all(halves::takes)
     }
 }
 
@@ -68,22 +74,29 @@ impl<'k> Block<'k> {
 
     /// For weights of these layouts, with `left` rows still to do.
     pub fn new(k: &'k Builder, gpu: &Gpu, layouts: &[Layout], rows: usize, left: Int<'k>) -> Self {
-        let has_mma = gpu.has_mma_for(layouts.iter().copied());
+        let (has_mma, has_halves) = (gpu.has_mma_for(layouts.iter().copied()), gpu.has_halves_for(layouts));
         let plain = layouts.iter().map(|layout| plain::shared_bytes(layout.is_coded(), rows));
-        let len_bytes = if has_mma { mma::many::shared_bytes(rows) } else { plain.max().unwrap_or(0) };
+        let len_bytes = match (has_mma, has_halves) {
+            (true, _) => mma::many::shared_bytes(rows),
+            (_, true) => halves::shared_bytes(rows),
+            _ => plain.max().unwrap_or(0),
+        };
         let staged = k.shared(len_bytes.max(rows * HIDDEN_ROW_BYTES));
-        Self { k, has_mma, float_mma: gpu.float_mma, staged, rows, count: left.min(rows) }
+        Self { k, has_mma, has_halves, float_mma: gpu.float_mma, staged, rows, count: left.min(rows) }
     }
 
     /// This thread's `g` and `t`.
     fn lane(&self) -> (Int<'k>, Int<'k>) {
-        if self.has_mma { mma::lane(self.k) } else { plain::lane(self.k) }
+        if self.has_mma || self.has_halves { mma::lane(self.k) } else { plain::lane(self.k) }
     }
 
     /// The sums for each eight rows, and each side.
     fn multiply(&self, sides: [Side<'k>; 2], input: Input<'_, 'k>) -> Vec<Vec<Sums<'k>>> {
         let Self { k, staged, rows, count, .. } = *self;
         let input = |coded, row: Int<'k>| input(coded, row.min(count - 1));
+        if self.has_halves {
+            return halves::multiply(self, sides, &input);
+        }
         if self.has_mma {
             let tiles = sides.map(|side| mma::Tile::of(side.weights, side.tile(k.thread() / 32)));
             return mma::many::multiply(k, (staged, rows), (tiles, self.float_mma), sides[0].weights.cols, &|row| {
@@ -173,7 +186,7 @@ fn kernel(
     // smaller are quicker wherever they take no more rounds.
     let rounds =
         |rows: usize, resident: usize| (blocks * all.capacity.div_ceil(rows)).div_ceil(resident * gpu.processors);
-    let rows = if rounds(32, 3) <= rounds(64, 2) { 32 } else { gpu.most_block_rows() };
+    let rows = if rounds(32, 3) <= rounds(64, 2) && !gpu.has_halves_for(layouts) { 32 } else { gpu.most_block_rows() };
     // Workgroups that share weights are adjacent, so they find them in the L2 cache.
     let k = gpu.kernel(name, [all.capacity.div_ceil(rows), blocks, 1], Block::THREADS);
     let (count, first_row) = (StepTable::new(&k).count(all), k.workgroup(0) * rows);

@@ -101,6 +101,42 @@ pub fn soft_cap<M: Machine>(m: M, &Operands { pointers: [out, ..], counts: [len,
 }
 
 #[inline(always)]
+pub fn centre<M: Machine>(m: M, operands: &OperandsOf<M>) {
+    let Operands { pointers: [out, input, ..], counts: [len, per_len, ..] } = *operands;
+    let mut sums = [m.float(0.0); 2];
+    repeat!(m, at below len * 4, by 8 * M::LANES, sums in &mut sums => {
+        (sums[0], sums[1]) = (m.add(sums[0], m.load(input + at)), m.add(sums[1], m.load(input + at + 4 * M::LANES)));
+    });
+    let mean = m.mul(m.total(m.add(sums[0], sums[1])), m.splat(per_len));
+    repeat!(m, at below len * 4, by 4 * M::LANES => { m.store(out + at, m.sub(m.load(input + at), mean)) });
+}
+
+#[inline(always)]
+pub fn gelu<M: Machine>(m: M, &Operands { pointers: [out, ..], counts: [len, a, b, c, ..] }: &OperandsOf<M>) {
+    let (a, b, c) = (m.splat(a), m.splat(b), m.splat(c));
+    repeat!(m, at below len * 4, by 4 * M::LANES => {
+        let x = m.load(out + at);
+        let square = m.smaller(m.float(BlockOp::GELU_REACH), m.mul(x, x));
+        m.store(out + at, times_sigmoid(m, x, m.mul(x, m.mul_add(m.mul_add(c, square, b), square, a))));
+    });
+}
+
+#[inline(always)]
+pub fn clamp<M: Machine>(m: M, &Operands { pointers: [out, ..], counts: [len, low, high, ..] }: &OperandsOf<M>) {
+    let (low, high) = (m.splat(low), m.splat(high));
+    repeat!(m, at below len * 4, by 4 * M::LANES => {
+        m.store(out + at, m.smaller(high, m.larger(low, m.load(out + at))));
+    });
+}
+
+#[inline(always)]
+pub fn multiply<M: Machine>(m: M, &Operands { pointers: [out, factors, ..], counts: [len, ..] }: &OperandsOf<M>) {
+    repeat!(m, at below len * 4, by 4 * M::LANES => {
+        m.store(out + at, m.mul(m.load(out + at), m.load(factors + at)));
+    });
+}
+
+#[inline(always)]
 pub fn gate<M: Machine>(m: M, &Operands { pointers: [out, gate, ..], counts: [len, ..] }: &OperandsOf<M>) {
     repeat!(m, at below len * 4, by 4 * M::LANES => {
         m.store(out + at, times_sigmoid(m, m.load(out + at), m.load(gate + at)));

@@ -157,7 +157,7 @@ impl Device {
     /// Whether the host must help with each run of the step, which then cannot be in a graph.
     pub fn needs_host(&self, loaded: &Loaded, action: &Action) -> bool {
         let (Action::Copy { from, .. } | Action::Gather { from, .. }) = *action else { return false };
-        loaded.program.is_host_weights(from.buffer)
+        (loaded.program.is_host_weights(from.buffer) || loaded.program.buffer(from.buffer).home == Home::Mapped)
             && loaded.weights.address_on(self.index, from).is_none()
             && loaded.reach_of(from).is_none()
     }

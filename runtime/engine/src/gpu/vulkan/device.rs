@@ -114,7 +114,7 @@ impl Device {
         // SAFETY: the checker has shown that no other queue uses these slices meanwhile, and this step's own waits
         // have been met: those for the host or another GPU when they came, and the others by `finish` below.
         unsafe {
-            if loaded.program.buffer(from.buffer).home != Home::Pinned {
+            if let Home::Gpu(_) = loaded.program.buffer(from.buffer).home {
                 let (source, target) = (loaded.locate(from).start, loaded.locate(targets[0]).start);
                 loaded.host.write(targets[0].buffer, target, &self.read(from.buffer, source..source + len_bytes)?);
                 return Ok(());

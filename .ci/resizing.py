@@ -49,6 +49,7 @@ def sources() -> Iterator[tuple[str, Any, dict[str, Any]]]:
     yield "frames.gif", image.quantize(64), {"transparency": 0, "save_all": True, "append_images": [image.rotate(90)]}
     yield "lossless.webp", clear, {"lossless": True}
     yield "lossy.webp", image, {}
+    yield "frames.webp", clear, {"save_all": True, "append_images": [clear.rotate(90)]}
     yield "progressive.jpg", image, {"progressive": True}
     yield "grey.jpg", image.convert("L"), {}
     yield "cmyk.jpg", image.convert("CMYK"), {}

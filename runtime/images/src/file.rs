@@ -1,12 +1,13 @@
 //! Decodes an image file, once its header has shown that this is safe.
 
 use std::io::Cursor;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
 
 use crate::error::{ImageError, MAX_PIXELS, MAX_RATIO};
-use crate::{Optics, sizing};
+use crate::{Optics, framing, sizing};
 
 /// The most that a decoder holds for a pixel: four channels of 16 bits or of JPEG's coefficients, and the result.
 const BYTES_PER_PIXEL: usize = 12;
@@ -45,21 +46,21 @@ impl Header {
 /// The first frame, upright, on white where it is transparent.
 pub(crate) fn decode(bytes: &[u8]) -> Result<RgbImage, ImageError> {
     let (header, decoder) = open(bytes)?;
-    let mut image = DynamicImage::from(on_white(DynamicImage::from_decoder(decoder)?));
+    // The decoders trust parts of a file to agree, and we may not know of all such parts.
+    let decoded = catch_unwind(AssertUnwindSafe(|| DynamicImage::from_decoder(decoder)));
+    let decoded = decoded.map_err(|_| ImageError::Damaged("its decoder failed".into()))??;
+    let mut image = DynamicImage::from(on_white(decoded));
     image.apply_orientation(header.orientation);
     Ok(image.into_rgb8())
 }
 
 fn open(bytes: &[u8]) -> Result<(Header, impl ImageDecoder), ImageError> {
     let format = image::guess_format(bytes).map_err(|_| ImageError::Format)?;
-    let is_whole = match format {
-        ImageFormat::Png | ImageFormat::Gif => true,
-        ImageFormat::Jpeg => jpeg_ends(bytes),
-        ImageFormat::WebP if bytes.get(8..12) == Some(b"WEBP") => webp_ends(bytes),
+    match format {
+        ImageFormat::Png | ImageFormat::Gif => {}
+        ImageFormat::Jpeg => framing::check_jpeg(bytes)?,
+        ImageFormat::WebP if bytes.get(8..12) == Some(b"WEBP") => framing::check_webp(bytes)?,
         _ => return Err(ImageError::Format),
-    };
-    if !is_whole {
-        return Err(ImageError::Damaged("its end is missing".into()));
     }
     let limits = |bytes: usize| {
         let mut limits = Limits::no_limits();
@@ -86,36 +87,6 @@ fn open(bytes: &[u8]) -> Result<(Header, impl ImageDecoder), ImageError> {
     let is_sideways = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
     let size = if is_sideways { [height, width] } else { [width, height] };
     Ok((Header { size, orientation }, decoder))
-}
-
-/// Whether the marker of the end is there. Without it, the decoder fills what is missing with grey.
-fn jpeg_ends(bytes: &[u8]) -> bool {
-    let mut rest = bytes;
-    while let Some(marker) = rest.iter().position(|&byte| byte == 0xFF) {
-        rest = &rest[marker + 1..];
-        match *rest {
-            [0xD9, ..] => return true,
-            // An escaped byte, padding, and the markers that have no segment.
-            [0x00 | 0x01 | 0xD0..=0xD8 | 0xFF, ..] => {}
-            // A segment may hold a thumbnail, with an end of its own.
-            [_, high, low, ..] => rest = rest.get(1 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or(&[]),
-            _ => break,
-        }
-    }
-    false
-}
-
-/// Whether each chunk lies within the file. The decoder allocates whatever length a chunk claims.
-fn webp_ends(bytes: &[u8]) -> bool {
-    let length = |chunk: &[u8]| Some(u32::from_le_bytes(chunk.get(4..8)?.try_into().ok()?) as usize);
-    let Some(mut rest) = length(bytes).and_then(|len| bytes.get(12..len + 8)) else { return false };
-    while let Some(len) = length(rest) {
-        if len > rest.len() - 8 {
-            return false;
-        }
-        rest = rest.get(8 + len.next_multiple_of(2)..).unwrap_or(&[]);
-    }
-    true
 }
 
 fn on_white(image: DynamicImage) -> RgbImage {

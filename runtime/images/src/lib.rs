@@ -2,6 +2,7 @@
 
 mod error;
 mod file;
+mod framing;
 mod picture;
 mod sizing;
 

@@ -71,6 +71,19 @@ fn each_format_is_read_whole_and_refused_when_cut_short() {
 }
 
 #[test]
+fn a_webp_frame_of_another_size_than_its_header_is_refused_undecoded() {
+    let chunk = |name: &[u8], body: &[u8]| [name, &(body.len() as u32).to_le_bytes(), body].concat();
+    let animation = |side: u8| {
+        let lossy = chunk(b"VP8 ", &[0x10, 0, 0, 0x9D, 0x01, 0x2A, side, 0, side, 0]);
+        let frame = [vec![0; 16], chunk(b"ALPH", &[0, 255]), lossy].concat();
+        let canvas = chunk(b"VP8X", &[0x12, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
+        chunk(b"RIFF", &[b"WEBP".into(), canvas, chunk(b"ANIM", &[0; 6]), chunk(b"ANMF", &frame)].concat())
+    };
+    assert!(Header::read(&animation(1)).is_ok());
+    assert!(matches!(Header::read(&animation(9)), Err(ImageError::Damaged(_))));
+}
+
+#[test]
 fn what_is_transparent_lies_on_white_and_grey_keeps_its_levels() {
     let ink = RgbaImage::from_fn(3, 1, |x, _| [0, 0, 0, [0, 128, 255][x as usize]].into());
     let expected = [[255; 3], [127; 3], [0; 3]];

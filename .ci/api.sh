@@ -3,17 +3,17 @@
 #
 #   api.sh BIN_DIR SHARED_DIR WORK_DIR
 #
-# Needs a python with `openai` and `anthropic`. SOAK_SECONDS sets the length of both soaks (default 4 and 15).
+# Needs a python with `openai`, `anthropic` and `ollama`. SOAK_SECONDS sets the length of both soaks (default 4 and 15).
 set -euo pipefail
 bin=$1 shared=$2 work=$3
 checks=$(dirname "$0")/api
 mkdir -p "$work"
 export NO_PROXY=127.0.0.1 no_proxy=127.0.0.1
 
-# Serves a fixture, sets `server` and `url`, and runs the acceptance checks.
-serve_and_check() {
+# Serves a fixture, and sets `server` and `url`. A second argument is the fixture's folder.
+serve() {
     echo "-- $1"
-    "$bin/powerinfer-compile" "$shared/fixtures/$1.gguf" --target cpu -o "$work/$1.pinfer"
+    "$bin/powerinfer-compile" "$shared/fixtures/${2:-.}/$1.gguf" --target cpu -o "$work/$1.pinfer"
     log=$work/$1.log
     : >"$log"
     # The soak watches memory, so what waits for reuse must reach its bound early.
@@ -26,6 +26,10 @@ serve_and_check() {
         ((SECONDS < deadline))
         sleep 0.1
     done
+}
+
+serve_and_check() {
+    serve "$1"
     python "$shared/tools/api_check.py" "$url" --ctx 2048
 }
 
@@ -37,6 +41,11 @@ await_exit() {
         exit 1
     fi
 }
+
+serve tiny-qwen35-vision families
+python "$checks/seeing.py" "$url" "$shared/fixtures/families/tiny-qwen35-vision.png"
+kill -TERM "$server"
+await_exit
 
 serve_and_check tiny-qwen3moe
 kill -TERM "$server"

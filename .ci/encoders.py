@@ -72,9 +72,10 @@ SEEING: list[tuple[str, str, dict[str, Any], dict[str, Any], Any, list[tuple[int
 ]
 
 BERT = dict(families.SHAPE, vocab_size=VOCABULARY, max_position_embeddings=700, type_vocab_size=2, pad_token_id=1)
+BERT["num_key_value_heads"] = BERT["num_attention_heads"]
 ROBERTA = dict(BERT, type_vocab_size=1)
 QWEN3 = dict(COMMON, head_dim=32, max_position_embeddings=700)
-NOMIC = dict(BERT, max_position_embeddings=2048, num_key_value_heads=4)
+NOMIC = dict(BERT, max_position_embeddings=2048)
 
 # Each one's name, class, settings and pooling, which a reranker lacks.
 READING: list[tuple[str, str, dict[str, Any], str | None]] = [
@@ -132,6 +133,10 @@ def make_seeing(
     ids = torch.tensor([tokens])
     given = {key: value for key, value in given.items() if not key.startswith("num_")}
     given["token_type_ids" if kind == "gemma3" else "mm_token_type_ids"] = (ids == PLACEHOLDER).long()
+    if kind == "gemma4_unified":
+        # Only under `generate` do its global layers stay causal, as Gemma 4's must.
+        rows, kinds = model.get_input_embeddings()(ids), given["mm_token_type_ids"]
+        given["attention_mask"] = model.create_masks_for_generate(config, rows, None, None, None, kinds)
     logits = model(input_ids=ids, **given).logits[0].tolist()
     stored = dict(tokens=tokens, starts=starts, logits=dict(enumerate(logits)))
     folder.with_suffix(".logits.json").write_text(json.dumps(stored))
@@ -163,21 +168,25 @@ def make_reading(folder: Path, name: str, settings: dict[str, Any], pooling: str
             rows = ran.last_hidden_state[0]
             result = dict(mean=rows.mean(0), cls=rows[0], lasttoken=rows[-1])[pooling]
         else:
-            result = (ran.logits[0] if ran.logits.dim() == 2 else ran.logits[:, -1, yes] - ran.logits[:, -1, no]).sigmoid()
+            result = (
+                ran.logits[0] if ran.logits.dim() == 2 else ran.logits[:, -1, yes] - ran.logits[:, -1, no]
+            ).sigmoid()
         cases.append(dict(tokens=ids[0].tolist(), second=second, result=result.tolist()))
     folder.with_suffix(".results.json").write_text(json.dumps(cases))
 
     if name == "NomicBertModel":
-        # As the model's makers save it, which is all that the converter reads.
+        # The settings of the model's makers. The converter needs those of `transformers` beside them.
         own = dict(n_embd=64, n_layer=3, n_head=4, n_inner=96, n_positions=8192, max_trained_positions=2048)
         own |= dict(activation_function="swiglu", rotary_emb_fraction=1.0, rotary_emb_scale_base=None)
-        off = "causal prenorm qkv_proj_bias mlp_fc1_bias mlp_fc2_bias rotary_emb_interleaved".split()
+        off = ["causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"]
         own |= dict.fromkeys(off, False) | dict(rotary_emb_base=1000, layer_norm_epsilon=1e-12, type_vocab_size=2)
         named = dict(model_type="nomic_bert", architectures=[name], vocab_size=VOCABULARY)
-        (folder / "config.json").write_text(json.dumps(own | named))
+        (folder / "config.json").write_text(json.dumps(model.config.to_dict() | own | named))
         conversion.get_model_class(name)._is_tokenizer_xlmroberta = lambda _: False
     # The converter leaves out a BERT's pooler, and such a file must be refused.
     families.convert(folder, "Qwen3ForCausalLM" if name == "Qwen3Model" else name)
+    if name == "NomicBertModel":
+        (folder / "config.json").write_text(json.dumps(own | named))
 
 
 if __name__ == "__main__":

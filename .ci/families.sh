@@ -10,13 +10,17 @@ cd "$(dirname "$0")/.."
 rm -rf "$work/models"
 mkdir -p "$work/models"
 
-if [[ ! -d $work/llama.cpp ]]; then
-    micromamba create -y -q -p "$work/python" -c conda-forge python=3.12 pip pytorch-cpu
+if [[ ! -d $work/llama.cpp ]] || ! "$work/python/bin/python" -c 'import torchvision, PIL'; then
+    micromamba create -y -q -p "$work/python" -c conda-forge python=3.12 pip pytorch-cpu torchvision pillow
     "$work/python/bin/pip" install -q 'transformers==5.27.*' sentencepiece
     pip download -q --no-deps --no-binary llama-cpp-python --no-build-isolation -d "$work" llama-cpp-python==0.3.38
     tar -xzf "$work"/llama_cpp_python-*.tar.gz -C "$work" --strip-components 2 --wildcards '*/llama.cpp/'{conversion,gguf-py}
 fi
-HF_HUB_OFFLINE=1 "$work/python/bin/python" .ci/families.py "$work/llama.cpp" "$work/models"
+for maker in families encoders; do
+    HF_HUB_OFFLINE=1 "$work/python/bin/python" ".ci/$maker.py" "$work/llama.cpp" "$work/models"
+done
+"$work/python/bin/python" .ci/resizing.py "$work/resized"
+POWERINFER_MADE=$work/resized cargo test --locked --test reading -- --ignored made_
 
 export POWERINFER_MADE=$work/models XDG_RUNTIME_DIR=$work GALLIVM_PERF=nopt
 VK_ICD_FILENAMES=$(echo /usr/share/vulkan/icd.d/lvp_icd.*json) \

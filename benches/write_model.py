@@ -21,7 +21,7 @@ from tensors import Role, Tensor
 from type_mix import mix
 
 SCALARS = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
-MARKS = ["<|im_start|>", "<|im_end|>"]
+MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
     "{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"
@@ -86,6 +86,10 @@ def write_header(path: Path, name: str, model: Decoder, types: dict[Tensor, Type
     for key, value in model.keys().items():
         add_key(writer, f"{model.architecture}.{key}", value)
     add_vocabulary(writer, model.vocabulary)
+    write_index(writer, types)
+
+
+def write_index(writer: gguf.GGUFWriter, types: dict[Tensor, Type]) -> None:
     for tensor, kind in types.items():
         # Any dtype but bytes says that the shape counts weights.
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size_bytes(tensor, kind), kind)

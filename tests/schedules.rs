@@ -181,6 +181,8 @@ fn accesses(program: &Program, step: &Step) -> Vec<(Slice, bool)> {
         Action::Gather { list, from, to, evicts, .. } => vec![(list, evicts), (from, false), (to, !evicts)],
         Action::Want(want) => vec![(want.list, false)],
         Action::LookUp(ref op) => op.accesses().collect(),
+        Action::Give(run) => vec![(run.slice, true)],
+        Action::Take(run) => vec![(run.slice, false)],
         Action::Signal(_) | Action::Wait(_) | Action::Wave(_) | Action::ForLogits(_) => vec![],
     }
 }

@@ -36,8 +36,8 @@ fn embedded(engine: &mut Engine, passages: &[Passage]) -> Vec<Vec<f32>> {
 }
 
 fn check(name: &str, source: Source, ways: &[Way], settings: &[Settings], lengths: &[usize]) {
-    // Coded weights meet activations of 8 bits.
-    let bound = if source.model.graph.tensors.iter().any(|tensor| tensor.layout.is_coded()) { 3e-2 } else { 3e-3 };
+    // Coded weights meet activations of 8 bits, and must keep a cosine of 0.999.
+    let bound = if source.model.graph.tensors.iter().any(|tensor| tensor.layout.is_coded()) { 4.4e-2 } else { 3e-3 };
     let (ranks, context) =
         (matches!(source.model.graph.task, engine::Task::Rank { .. }), source.model.graph.max_context);
     let passage = |(&len, seed): (&usize, u64)| Passage {

@@ -25,8 +25,8 @@ use crate::cache::replace;
 /// Our own folder in a repository's.
 pub const RECORDS: &str = ".powerinfer";
 pub const CLAIMS: &str = ".powerinfer/fetched";
-/// From version 2 on, each file that we fetched has a claim.
-const VERSION: u32 = 2;
+/// From version 2 on, each file that we fetched has a claim. From 3 on, a folder has its settings for pooling and images.
+const VERSION: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 pub struct Selection {
@@ -102,6 +102,12 @@ impl RepoCache {
     pub fn recorded(&self) -> Option<PathBuf> {
         let selection = Selection::read(&self.record)?;
         selection.is_complete_in(&self.root).then(|| self.path_of(&selection))
+    }
+
+    /// The commit of a folder whose record lacks side files that are now read.
+    pub fn folder_to_complete(&self) -> Option<String> {
+        let selection = Selection::read(&self.record).filter(|old| old.version == 2 && old.entry.is_none())?;
+        (is_commit(&selection.commit) && selection.is_complete_in(&self.root)).then_some(selection.commit)
     }
 
     /// Notes that the selection is complete, and returns its path.

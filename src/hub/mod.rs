@@ -19,7 +19,7 @@ mod xet;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use models::graph::Graph;
 use models::{Drafter, Model, ModelError, Quant};
 
@@ -27,7 +27,7 @@ use cache::{RepoCache, Selection};
 use client::{Client, Listing, RemoteFile};
 pub use inventory::Download;
 use name::RepoName;
-use pick::Vet;
+use pick::{Companions, Vet};
 pub use quants::models_among;
 use safe_names::is_safe_name;
 use settings::Settings;
@@ -36,13 +36,23 @@ pub use survey::Offer;
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
+/// Lists what `sentence-transformers` does to a model's output. Each step may have a folder with its own config.
+const MODULES: &str = "modules.json";
+const MOST_MODULES: usize = 16;
+/// The families whose repositories keep an encoder of images in an `mmproj` file.
+const SEEING: &[&str] = &["gemma3", "gemma4", "qwen35", "qwen35moe"];
 /// What a safetensors model may have beside its config and weights.
 const SIDE_FILES: &[&str] = &[
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
     "hadamard_packing.json",
+    MODULES,
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentence_bert_config.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -57,6 +67,8 @@ pub struct Purpose<'a> {
     pub wants_safetensors: bool,
     /// Whether to leave out the `mtp-*.gguf` that goes with it.
     pub skips_drafter: bool,
+    /// Whether to leave out its `mmproj*.gguf`.
+    pub skips_mmproj: bool,
     pub check_gguf: Option<CheckGraph<'a>>,
 }
 
@@ -80,7 +92,11 @@ pub fn resolve_for(model: &str, purpose: &Purpose) -> Result<PathBuf> {
     fetch(&name, &settings, &|client, commit, files| {
         let outline = header::outline(client, commit, files)?;
         purpose.check_gguf.map_or(Ok(()), |check| check(&outline.graph))?;
-        Ok(!purpose.skips_drafter && Drafter::may_serve(&outline.graph.architecture))
+        let architecture = outline.graph.architecture.as_str();
+        Ok(Companions {
+            drafter: !purpose.skips_drafter && Drafter::may_serve(architecture),
+            encoder: !purpose.skips_mmproj && SEEING.contains(&architecture),
+        })
     })
 }
 
@@ -106,7 +122,7 @@ pub fn resolve_without_download(model: &str) -> Result<PathBuf> {
         return Ok(model.into());
     }
     let name = RepoName::parse(model)?;
-    let cached = fetch(&name, &Settings { offline: true, ..Settings::from_environment()? }, &|_, _, _| Ok(false));
+    let cached = fetch(&name, &Settings { offline: true, ..Settings::from_environment()? }, &|_, _, _| Ok(Companions::default()));
     cached.map_err(|_| {
         anyhow::anyhow!(
             "{name} is not downloaded yet, and --dry-run writes nothing; \
@@ -123,6 +139,12 @@ pub fn downloads() -> Result<Vec<Download>> {
 fn fetch(name: &RepoName, settings: &Settings, vet: Vet) -> Result<PathBuf> {
     let mut cache = RepoCache::new(&settings.cache, name);
     cache.artifacts.clone_from(&settings.artifacts);
+    if let Some(commit) = cache.folder_to_complete().filter(|_| !settings.offline) {
+        match fetch_folder(&Client::new(settings, name), &cache, &commit) {
+            Ok(selection) => return cache.record(&selection),
+            Err(error) => eprintln!("Using the cached files of {name}, without checking that none is missing: {error:#}"),
+        }
+    }
     if let Some(path) = cache.recorded().or_else(|| quant_from_other_tools(name, &cache, settings)) {
         return Ok(path);
     }
@@ -203,9 +225,16 @@ fn fetch_folder(client: &Client, cache: &RepoCache, revision: &str) -> Result<Se
         files.extend(client.describe(&commit, name)?);
     }
     download::all(client, cache, &commit, &files)?;
+    let folder = cache.snapshot(&commit);
+    if files.iter().any(|file| file.name == MODULES) {
+        let first = files.len();
+        for name in module_configs(&folder.join(MODULES))? {
+            files.extend(client.describe(&commit, &name)?);
+        }
+        download::all(client, cache, &commit, &files[first..])?;
+    }
 
     // The config alone can rule a model out, before gigabytes are fetched.
-    let folder = cache.snapshot(&commit);
     if let Err(error @ (ModelError::UnknownArchitecture { .. } | ModelError::UnknownSetting { .. })) =
         Model::open(&folder, Quant::default())
     {
@@ -222,6 +251,24 @@ fn fetch_folder(client: &Client, cache: &RepoCache, revision: &str) -> Result<Se
     download::all(client, cache, &commit, &weights)?;
     files.extend(weights);
     Ok(Selection::new(commit, None, &files))
+}
+
+fn module_configs(list: &Path) -> Result<BTreeSet<String>> {
+    #[derive(serde::Deserialize)]
+    struct Module {
+        #[serde(default)]
+        path: String,
+    }
+    let text = text::read_saved_text(list, 1).with_context(|| format!("cannot read {list:?}"))?;
+    let modules: Vec<Module> =
+        serde_json::from_str(&text).with_context(|| format!("{list:?} is not a list of modules; use another copy"))?;
+    ensure!(modules.len() <= MOST_MODULES, "{list:?} lists over {MOST_MODULES} modules; use another model");
+    let folders = modules.iter().map(|module| module.path.trim_end_matches('/')).filter(|path| !["", "."].contains(path));
+    let names: BTreeSet<String> = folders.map(|path| format!("{path}/{CONFIG}")).collect();
+    if let Some(name) = names.iter().find(|name| !is_safe_name(name)) {
+        bail!("the model's {MODULES} needs {name:?}, which is not a file of its own; use another copy");
+    }
+    Ok(names)
 }
 
 fn shard_names(index: &Path) -> Result<BTreeSet<String>> {

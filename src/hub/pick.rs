@@ -9,10 +9,16 @@ use super::header::is_refusal;
 use super::name::RepoName;
 use super::quants::{self, Candidate, DEFAULT};
 
-/// Judges a model's files at a commit, before they are downloaded, and says whether its drafter is wanted too.
-pub type Vet<'a> = &'a dyn Fn(&Client, &str, &[RemoteFile]) -> Result<bool>;
+/// Judges a model's files at a commit, before they are downloaded, and says what else is wanted with them.
+pub type Vet<'a> = &'a dyn Fn(&Client, &str, &[RemoteFile]) -> Result<Companions>;
 
-/// The model's parts in order, and then any drafter. If no quant can run, the error is that of the nearest.
+#[derive(Clone, Copy, Default)]
+pub struct Companions {
+    pub drafter: bool,
+    pub encoder: bool,
+}
+
+/// The model's parts in order, and then its companions. If no quant can run, the error is that of the nearest.
 pub fn pick(client: &Client, listing: &Listing, name: &RepoName, vet: Vet) -> Result<Vec<RemoteFile>> {
     let id = name.id();
     let mut refusals: Vec<anyhow::Error> = Vec::new();
@@ -24,9 +30,11 @@ pub fn pick(client: &Client, listing: &Listing, name: &RepoName, vet: Vet) -> Re
         };
         let vetted = describe(client, listing, &candidate, name).and_then(|mut files| {
             let unused = || format!("{:?} of {id} is not downloaded", candidate.path);
-            let wants_drafter = vet(client, &listing.commit, &files).with_context(unused)?;
-            if let Some(drafter) = candidate.drafter(&listing.files).filter(|_| wants_drafter) {
-                files.push(client.require(&listing.commit, drafter)?);
+            let wanted = vet(client, &listing.commit, &files).with_context(unused)?;
+            let drafter = candidate.drafter(&listing.files).filter(|_| wanted.drafter);
+            let encoder = candidate.encoder(&listing.files).filter(|_| wanted.encoder);
+            for companion in drafter.into_iter().chain(encoder) {
+                files.push(client.require(&listing.commit, companion)?);
             }
             Ok(files)
         });

@@ -19,6 +19,9 @@ const NEAREST: &[&str] = &[
 /// The first words of the names of draft models, which guess tokens for the model beside them.
 const DRAFTERS: &[&str] = &["dflash", "dspark", "eagle3", "mtp"];
 
+/// The types of an encoder of images, best first.
+const ENCODER_TYPES: &[&str] = &["F16", "BF16", "F32", "Q8_0"];
+
 /// Why the list of files yields no model.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -85,6 +88,23 @@ impl Candidate {
         let ranked = files.iter().filter_map(|file| {
             let quant = quant_of(name_of(file)).map(str::to_ascii_uppercase);
             Some((Reverse(Drafter::likeness(name_of(file), self.stem())?), nearness(quant.as_deref()), file))
+        });
+        ranked.min().map(|(.., file)| file)
+    }
+
+    /// The `mmproj` beside it or one folder above: of those most like it in name, the nearest of the best type.
+    pub fn encoder<'a>(&self, files: &'a [String]) -> Option<&'a String> {
+        let words = |stem: &str| -> BTreeSet<String> {
+            stem.split(['-', '.']).filter(|word| quant_of(word).is_none()).map(str::to_ascii_lowercase).collect()
+        };
+        let own = words(self.stem());
+        let folders = [self.folder(), self.folder().rsplit_once('/').map_or("", |(above, _)| above)];
+        let ranked = files.iter().filter_map(|file| {
+            let (folder, name) = file.rsplit_once('/').unwrap_or(("", file));
+            let stem = name.strip_suffix(".gguf").filter(|stem| stem.to_ascii_lowercase().contains("mmproj"))?;
+            let distance = folders.iter().position(|&near| near == folder)?;
+            let rank = ENCODER_TYPES.iter().position(|kind| mentions(stem, kind)).unwrap_or(ENCODER_TYPES.len());
+            Some((Reverse(words(stem).intersection(&own).count()), rank, distance, file))
         });
         ranked.min().map(|(.., file)| file)
     }
@@ -278,6 +298,18 @@ mod tests {
             let files = format!("{beside} {model}");
             assert_eq!([chosen(&files, "a/b"), chosen(&files, "a/b:Q8_0")], [model; 2]);
         }
+    }
+
+    #[test]
+    fn an_encoder_is_chosen_by_its_name_and_then_by_its_type() {
+        let encoder = |files: &[String]| candidates(files)[0].encoder(files).cloned();
+        let best_first = "mmproj-m-f16 mmproj-m-BF16 Q8_0/mmproj-m-F32 m.mmproj-Q8_0 mmproj-m-Q4_0 mmproj-n-F16";
+        let mut files: Vec<String> = listed(best_first).iter().rev().map(|path| format!("{path}.gguf")).collect();
+        files.splice(..0, listed("Q8_0/m-Q8_0.gguf old/mmproj-m-F16.gguf mmproj-m-F16.txt"));
+        while files.len() > 3 {
+            assert_eq!(encoder(&files), files.pop());
+        }
+        assert_eq!(encoder(&files), None);
     }
 
     #[test]

@@ -45,7 +45,7 @@ impl Scene {
 
     /// Takes any bytes for a model.
     fn fetch(&self, model: &str) -> Result<PathBuf> {
-        fetch(&RepoName::parse(model).unwrap(), &self.settings, &|_, _, _| Ok(false))
+        fetch(&RepoName::parse(model).unwrap(), &self.settings, &|_, _, _| Ok(Default::default()))
     }
 
     fn error(&self, model: &str) -> String {
@@ -150,6 +150,33 @@ fn sharded_safetensors_arrive_with_or_without_a_listing() {
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 5);
         scene.assert_no_request_for(REPO, &folder);
     }
+}
+
+#[test]
+fn a_folder_comes_with_its_settings_for_pooling_and_images_even_if_it_was_fetched_without() {
+    let files: &[(&str, &[u8])] = &[
+        ("config.json", LLAMA_CONFIG),
+        ("model.safetensors", b"weights"),
+        ("modules.json", br#"[{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Normalize"}]"#),
+        ("1_Pooling/config.json", b"pooling"),
+        ("sentence_bert_config.json", b"length"),
+        ("config_sentence_transformers.json", b"prompts"),
+        ("preprocessor_config.json", b"sizes"),
+        ("processor_config.json", b"tokens"),
+    ];
+    let scene = Scene::new(files);
+    let folder = scene.fetch(REPO).unwrap();
+    let check = || files.iter().for_each(|(name, bytes)| assert_eq!(fs::read(folder.join(name)).unwrap(), *bytes));
+    check();
+    files[2..].iter().for_each(|(name, _)| fs::remove_file(folder.join(name)).unwrap());
+    let old = serde_json::json!({"version": 2, "commit": COMMIT, "entry": null, "sizes": {"model.safetensors": 7}});
+    fs::write(scene.root().join(".powerinfer/default.json"), old.to_string()).unwrap();
+    assert_eq!(scene.fetch(REPO).unwrap(), folder);
+    check();
+    scene.assert_no_request_for(REPO, &folder);
+
+    let scene = Scene::new(&[files[0], files[1], ("modules.json", br#"[{"path": "../.."}]"#)]);
+    assert!(scene.error(REPO).contains("not a file of its own"));
 }
 
 #[test]

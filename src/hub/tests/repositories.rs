@@ -9,7 +9,7 @@ use models::synthetic::{NewTensor, Spec, write_gguf};
 
 use super::mock::{Limit, Outage, REPO};
 use super::{GGUF, LLAMA_CONFIG, Scene, weights};
-use crate::hub::{RepoName, fetch, header};
+use crate::hub::{Companions, RepoName, fetch, header};
 
 const F8_E4M3: u32 = 43;
 
@@ -54,7 +54,8 @@ fn sound() -> Vec<u8> {
 impl Scene {
     fn fetch_vetted(&self, model: &str) -> Result<PathBuf> {
         let name = RepoName::parse(model).unwrap();
-        fetch(&name, &self.settings, &|client, commit, files| header::outline(client, commit, files).map(|_| true))
+        let all = Companions { drafter: true, encoder: true };
+        fetch(&name, &self.settings, &|client, commit, files| header::outline(client, commit, files).map(|_| all))
     }
 
     fn files_read(&self) -> usize {
@@ -95,6 +96,17 @@ fn a_model_comes_with_the_drafter_of_its_name() {
     let path = scene.fetch_vetted(REPO).unwrap();
     assert!(path.ends_with("m-Q4_K_M.gguf"));
     assert_eq!(others.map(|name| path.with_file_name(name).exists()), [false, true, false]);
+}
+
+#[test]
+fn an_encoder_comes_only_where_it_is_wanted() {
+    let others = ["mmproj-BF16.gguf", "mmproj-F16.gguf"];
+    let model = sound();
+    let scene = || Scene::new(&[(GGUF, &model), (others[0], b"a"), (others[1], b"b")]);
+    let beside = |path: PathBuf| others.map(|name| path.with_file_name(name).exists());
+    let [seeing, blind] = [scene(), scene()];
+    assert_eq!(beside(seeing.fetch_vetted(REPO).unwrap()), [false, true]);
+    assert_eq!(beside(blind.fetch(REPO).unwrap()), [false, false]);
 }
 
 #[test]

@@ -245,7 +245,10 @@ impl Flags {
                     !is_compiled,
                     "{model:?} is compiled already; give --draft its GGUF file, its folder or its repository"
                 );
-                let path = hub::resolve_for(model, &hub::Purpose { skips_drafter: true, skips_mmproj: true, ..Default::default() });
+                let path = hub::resolve_for(
+                    model,
+                    &hub::Purpose { skips_drafter: true, skips_mmproj: true, ..Default::default() },
+                );
                 let drafter = path.and_then(|path| Ok(Drafter::open(&path, Quant::default())?));
                 source.set_drafter(&drafter.with_context(|| format!("cannot draft with {model:?}"))?)?;
                 source.insist_on_drafter()?;

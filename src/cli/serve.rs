@@ -61,7 +61,7 @@ pub struct Flags {
     /// Also keep conversations on disk, up to this size, so that they need not be read again after a restart
     #[arg(long, env = "POWERINFER_DISK_CACHE", value_name = "SIZE")]
     disk_cache: Option<ByteSize>,
-    /// The most models in memory at once [default: as many as fit]
+    /// The most chat models in memory at once, and as many that embed and that rank [default: as many as fit]
     #[arg(long, env = "POWERINFER_MAX_LOADED", value_name = "N", value_parser = positive)]
     max_loaded: Option<usize>,
     /// Never check guessed tokens in a step, even where that is faster
@@ -127,15 +127,24 @@ pub fn serve(served: Vec<Served>, flags: Flags) -> Result<()> {
     };
     let mut recorder = None;
     let mut described = Vec::new();
-    for served in served {
-        let artifact = models::open(&served)?;
+    let artifacts = served.iter().map(models::open).collect::<Result<Vec<_>>>()?;
+    let has_chat = artifacts.iter().any(|artifact| artifact.manifest().summary.task.is_generating());
+    for (served, artifact) in served.into_iter().zip(artifacts) {
         let recording =
             flags.record_profile.as_ref().map(|path| record::Recorder::start(&artifact, path)).transpose()?;
         let reports;
         (recorder, reports) = recording.unzip();
         let (parallel, reuse_bytes) = (flags.parallel, options.host_cache_bytes);
-        let settings =
+        let mut settings =
             engine::Settings { parallel, reports, reuse_bytes, ..flags.load.settings_unless(flags.no_speculation) };
+        let summary = &artifact.manifest().summary;
+        // These are meant for the chat model.
+        if has_chat && !summary.task.is_generating() {
+            settings.context = None;
+            if summary.gpus.is_empty() {
+                settings.devices = engine::Settings::default().devices;
+            }
+        }
         described.push(models::describe(served, artifact, settings, flags.disk_cache)?);
     }
     if described.len() > 1 {

@@ -1,5 +1,6 @@
 //! `powerinfer up`: from a model's name to a running server.
 
+mod beside;
 mod folder;
 
 use std::path::{Path, PathBuf};
@@ -64,22 +65,48 @@ pub fn run(mut args: Args) -> Result<()> {
         Wish { flags: &args.compile, context: args.serve.load.ctx, parallel: args.serve.parallel, is_kept: false };
     // Among several models, the flags are for those that have yet to be compiled.
     let has_sources = models.iter().any(|path| !Artifact::is_one(path));
-    let served = |model: &PathBuf| match Artifact::is_one(model) {
+    let served = |model: &PathBuf, wish: &Wish<'_>| match Artifact::is_one(model) {
         true if has_sources => Ok(Served::under_its_name(model.clone())),
         true => check_compiled(model, wish.flags).map(|()| Served::under_its_name(model.clone())),
         false => {
             let given = model.to_string_lossy();
-            let (listed, path) = find_or_compile(&given, &wish)?;
+            let (listed, path) = find_or_compile(&given, wish)?;
             // A file is served under its own name, even if the cache has that for another.
             Ok(Served { name: Some(if model.exists() { compile::model_name(&given, model) } else { listed }), path })
         }
     };
-    let served = |model: &PathBuf| match served(model) {
-        outcome if models.len() > 1 => outcome.with_context(|| format!("cannot serve {model:?}")),
-        outcome => outcome,
+    let served = match &models[..] {
+        [only] => vec![served(only, &wish)?],
+        _ => serve_together(&models, &wish, served)?,
     };
-    let served = models.iter().map(served).collect::<Result<_>>()?;
     serve::serve(served, args.serve)
+}
+
+/// The wish is for the chat models, or if there is none, for all.
+fn serve_together(
+    models: &[PathBuf],
+    wish: &Wish<'_>,
+    served: impl Fn(&PathBuf, &Wish<'_>) -> Result<Served>,
+) -> Result<Vec<Served>> {
+    let failure = |model: &PathBuf| format!("cannot serve {model:?}");
+    let generates = |model: &PathBuf| beside::generates(&model.to_string_lossy()).with_context(|| failure(model));
+    let are_chatting: Vec<bool> = models.iter().map(generates).collect::<Result<_>>()?;
+    let has_chat = are_chatting.contains(&true);
+    let mut cards = beside::Cards::default();
+    let mut all = Vec::new();
+    for (model, is_chatting) in models.iter().zip(are_chatting) {
+        let is_first = is_chatting || !has_chat || Artifact::is_one(model);
+        let own = is_first.then(|| served(model, wish)).transpose().with_context(|| failure(model))?;
+        own.iter().filter(|_| is_chatting).for_each(|own| cards.add_chat_model(&own.path));
+        all.push(own);
+    }
+    let mut beside = |model: &PathBuf| {
+        let flags = cards.place(&model.to_string_lossy(), wish.flags)?;
+        served(model, &Wish { flags: &flags, context: None, parallel: None, is_kept: false })
+    };
+    let fill =
+        |(own, model): (Option<Served>, _)| own.map_or_else(|| beside(model).with_context(|| failure(model)), Ok);
+    all.into_iter().zip(models).map(fill).collect()
 }
 
 fn check_compiled(path: &Path, flags: &compile::Flags) -> Result<()> {

@@ -122,7 +122,12 @@ pub fn resolve_without_download(model: &str) -> Result<PathBuf> {
         return Ok(model.into());
     }
     let name = RepoName::parse(model)?;
-    let cached = fetch(&name, &Settings { offline: true, ..Settings::from_environment()? }, &|_, _, _| Ok(Companions::default()));
+    let cached =
+        fetch(
+            &name,
+            &Settings { offline: true, ..Settings::from_environment()? },
+            &|_, _, _| Ok(Companions::default()),
+        );
     cached.map_err(|_| {
         anyhow::anyhow!(
             "{name} is not downloaded yet, and --dry-run writes nothing; \
@@ -142,7 +147,9 @@ fn fetch(name: &RepoName, settings: &Settings, vet: Vet) -> Result<PathBuf> {
     if let Some(commit) = cache.folder_to_complete().filter(|_| !settings.offline) {
         match fetch_folder(&Client::new(settings, name), &cache, &commit) {
             Ok(selection) => return cache.record(&selection),
-            Err(error) => eprintln!("Using the cached files of {name}, without checking that none is missing: {error:#}"),
+            Err(error) => {
+                eprintln!("Using the cached files of {name}, without checking that none is missing: {error:#}")
+            }
         }
     }
     if let Some(path) = cache.recorded().or_else(|| quant_from_other_tools(name, &cache, settings)) {
@@ -263,7 +270,8 @@ fn module_configs(list: &Path) -> Result<BTreeSet<String>> {
     let modules: Vec<Module> =
         serde_json::from_str(&text).with_context(|| format!("{list:?} is not a list of modules; use another copy"))?;
     ensure!(modules.len() <= MOST_MODULES, "{list:?} lists over {MOST_MODULES} modules; use another model");
-    let folders = modules.iter().map(|module| module.path.trim_end_matches('/')).filter(|path| !["", "."].contains(path));
+    let folders =
+        modules.iter().map(|module| module.path.trim_end_matches('/')).filter(|path| !["", "."].contains(path));
     let names: BTreeSet<String> = folders.map(|path| format!("{path}/{CONFIG}")).collect();
     if let Some(name) = names.iter().find(|name| !is_safe_name(name)) {
         bail!("the model's {MODULES} needs {name:?}, which is not a file of its own; use another copy");

@@ -131,9 +131,7 @@ async fn props(State(site): Shared, uri: Uri) -> Response {
     let name = pairs.find(|(key, _)| key == "model").map(|(_, name)| name.into_owned());
     let describe = move || {
         let service = site.service(None, name.as_deref())?;
-        let mut props = with_capabilities(llama::props(&service), &service.model.about);
-        props["modalities"]["vision"] = service.model.about.images.is_some().into();
-        Ok(props)
+        Ok(with_capabilities(llama::props(&service), &service.model.about))
     };
     json_or_error(unblocked(describe).await, Vendor::OpenAi)
 }

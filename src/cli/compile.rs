@@ -185,7 +185,7 @@ impl Flags {
                 artifacts,
                 wants_safetensors: self.quant.is_some(),
                 skips_drafter,
-                skips_mmproj: false,
+                skips_mmproj: self.mmproj.as_deref().is_some_and(|path| path != "auto"),
                 check_gguf: Some(&check),
             },
         )

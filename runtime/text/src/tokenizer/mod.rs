@@ -126,8 +126,13 @@ impl Tokenizer {
         let mut ids = Vec::from_iter(self.vocabulary.bos.filter(|_| encoding.bos && self.vocabulary.add_bos));
         let spellings = if encoding.special { &self.special } else { &self.added };
         self.encode_between(text, spellings, |run| run.into(), &mut ids);
-        ids.extend(self.vocabulary.closing.filter(|_| encoding.bos && self.vocabulary.kind.is_for_encoders()));
+        ids.extend(self.separator().filter(|_| encoding.bos));
         ids
+    }
+
+    /// What ends every text of an encoder's.
+    fn separator(&self) -> Option<u32> {
+        self.vocabulary.closing.filter(|_| self.vocabulary.kind.is_for_encoders())
     }
 
     /// Encodes a prompt, which begins with one BOS token if the model wants it, whether or not the text spells one.
@@ -141,6 +146,7 @@ impl Tokenizer {
         self.encode_between(text, &self.special, restore, &mut ids);
         let leading = ids.iter().take_while(|&&id| Some(id) == self.vocabulary.bos).count();
         ids.drain(..leading.saturating_sub(1));
+        ids.extend(self.separator().filter(|separator| ids.last() != Some(separator)));
         ids
     }
 

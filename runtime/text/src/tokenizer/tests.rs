@@ -157,6 +157,7 @@ fn word_piece(lowercase: bool) -> Tokenizer {
 fn word_piece_takes_the_longest_pieces_of_normalised_words() {
     let uncased = word_piece(true);
     assert_eq!(spelled(&uncased, "Unaffable,CAFÉS", Encoding::FULL), "[CLS] ▁unaf fable ▁, ▁cafe s [SEP]");
+    assert_eq!(["a", "[CLS]a[SEP]"].map(|text| spell(&uncased, &uncased.encode_prompt(text))), ["[CLS] ▁a [SEP]"; 2]);
     for (text, pieces) in [
         ("unafx un", "[UNK] ▁un"),
         ("a中a\u{a0}u\u{200b}n\0", "▁a ▁中 ▁a ▁un"),

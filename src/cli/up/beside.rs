@@ -72,6 +72,7 @@ impl Cards {
         let gpus = match names::find(Path::new(model)).and_then(|named| named.entry.summary) {
             Some(summary) => summary.gpus,
             None if given.choose_target() => return Ok(on_cpu),
+            None if self.taken_bytes.is_empty() => Vec::new(),
             None => planned_here(model)?,
         };
         if gpus.is_empty() || !given.choose_target() && self.take(&gpus) {

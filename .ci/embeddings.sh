@@ -21,7 +21,7 @@ until url=$(grep -om1 'http://127\.0\.0\.1:[0-9]*' "$work/log"); do
 done
 export NO_PROXY=127.0.0.1 no_proxy=127.0.0.1
 python "$(dirname "$0")/embeddings/clients.py" "$url" \
-    "$work"/hub/models--sentence-transformers--*/snapshots/*/tokenizer.json
+    "$work"/hub/models--sentence-transformers--all-MiniLM-L6-v2/snapshots/*/tokenizer.json
 python "$(dirname "$0")/../examples/langchain_rag.py" "$url/v1" | tee "$work/answer"
 grep -q '^Answer:.*Miriam' "$work/answer"
 kill "$server"

@@ -30,14 +30,7 @@ WHAT = ["the old bridge", "seventeen letters", "a thermodynamics textbook", "the
 WHEN = ["before dawn", "in 1987", "despite the rain", "on a crowded train to Lisbon", "without telling anyone", "twice"]
 JOINS = [", and ", " because ", ", although ", " while "]
 # Sequences at once, tokens in a step, and flash attention.
-PEER_SETTINGS = [
-    (4, 512, "auto"),
-    (8, 512, "off"),
-    (16, 512, "auto"),
-    (16, 512, "off"),
-    (32, 1024, "off"),
-    (64, 2048, "auto"),
-]
+PEER_SETTINGS = [(parallel, max(512, 32 * parallel), flash) for parallel in (1, 4, 16, 64) for flash in ("on", "off")]
 START_SECONDS = 600
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

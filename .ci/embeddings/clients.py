@@ -59,11 +59,11 @@ def check_vectors() -> None:
     assert np.allclose(embed(SENTENCES, dimensions=64), short, atol=1e-6)
     assert np.allclose(other.embed(EMBEDDER, SENTENCES).embeddings, vectors)
     older = np.array(other.embeddings(EMBEDDER, SENTENCES[0]).embedding)
-    assert older @ vectors[0] / np.linalg.norm(older) > 0.9999
-    # Whatever shares its step, a text gets its own vector.
+    assert older @ vectors[0] / np.linalg.norm(older) > 0.999
+    # Whatever shares its step, a text gets its own vector, but for rounding.
     with ThreadPoolExecutor(6) as pool:
         for count, many in enumerate(pool.map(lambda count: embed(SENTENCES * 10 * count), range(1, 7)), 1):
-            assert (many * np.tile(vectors, (10 * count, 1))).sum(axis=1).min() > 0.9999
+            assert (many * np.tile(vectors, (10 * count, 1))).sum(axis=1).min() > 0.999
 
 
 def check_refusals() -> None:

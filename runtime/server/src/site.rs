@@ -132,7 +132,10 @@ impl Site {
                 Err(error(StatusCode::BAD_REQUEST, message))
             }
             (None, [], _) => {
-                let message = format!("this request needs {wanted}, and this server has none; start it with one too");
+                let path = Work::of(self.models[0].about()).path();
+                let message = format!(
+                    "this request needs {wanted}, and this server has none; start it with one too, or call {path}"
+                );
                 Err(error(StatusCode::BAD_REQUEST, message))
             }
             (None, _, Some(name)) => {

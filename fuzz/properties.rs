@@ -57,6 +57,11 @@ fn gguf() {
 }
 
 #[test]
+fn eyes() {
+    withstands_damage("eyes", 300);
+}
+
+#[test]
 fn artifact() {
     withstands_damage("artifact", 400);
 }

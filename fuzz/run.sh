@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:-60}
 readers=("${@:2}")
-[[ ${#readers[@]} != 0 ]] || readers=(gguf artifact migration vocabulary imatrix profile target reply image)
+[[ ${#readers[@]} != 0 ]] || readers=(gguf eyes artifact migration vocabulary imatrix profile target reply image)
 
 export LIBFUZZER=${LIBFUZZER:-$(printf '%s\n' /usr/lib/llvm-*/lib/libFuzzer.a | tail -n 1)}
 if [[ ! -f $LIBFUZZER ]]; then

@@ -4,9 +4,11 @@
 
 use std::sync::LazyLock;
 
-use artifact::{Artifact, Manifest, PROGRAM};
+use artifact::{Artifact, Encoder, Manifest, PROGRAM};
 use compiler::{Compilation, Options, Source, Target};
+use models::Eyes;
 use models::synthetic::Spec;
+use models::synthetic::encoders::{Floats, eyes};
 use tempfile::NamedTempFile;
 
 use super::{Outcome, dense, file_of, hybrid, read_outer_rows, source_of};
@@ -16,6 +18,8 @@ const MANIFEST: &str = "manifest";
 const RECORDING: &str = "recording";
 /// The vocabulary, the profile and the target have entry points of their own.
 const PARTS: [&str; 4] = [MANIFEST, PROGRAM, RECORDING, "model"];
+/// Each part of each artifact, and the first one's encoder.
+const CHOICES: usize = 2 * PARTS.len() + 1;
 
 pub struct Sound {
     format_version: u32,
@@ -28,8 +32,15 @@ pub struct Sound {
 static SOUND: LazyLock<[Sound; 2]> = LazyLock::new(|| [compiled(&hybrid(), "cpu"), compiled(&dense(), "1050ti")]);
 
 fn compiled(spec: &Spec, target: &str) -> Sound {
-    let (source, file) = (source_of(spec), file_of(&[]));
-    let options = Options { hot_fraction: Some(0.4).filter(|_| target != "cpu"), ..Options::default() };
+    let (mut source, file, encoder) = (source_of(spec), file_of(&[]), file_of(&[]));
+    if target == "cpu" {
+        eyes(spec.architecture, spec.width, Floats::F16).write(&encoder).unwrap();
+        source.model.set_eyes(&Eyes::open(encoder.path(), spec.architecture).unwrap()).unwrap();
+    }
+    let options = match target {
+        "cpu" => Options { image_tokens: Some(16), ..Options::default() },
+        _ => Options { hot_fraction: Some(0.4), ..Options::default() },
+    };
     let compilation = Compilation::plan(&source, &Target::parse(target).unwrap(), &options).unwrap();
     let bare_program = compilation.program().to_bytes();
     compilation.write(file.path(), &mut |_| ()).unwrap();
@@ -76,8 +87,10 @@ impl Sound {
 }
 
 fn picked(choice: u8) -> (&'static Sound, &'static str) {
-    let choice = usize::from(choice);
-    (&SOUND[choice / PARTS.len() % SOUND.len()], PARTS[choice % PARTS.len()])
+    match usize::from(choice) % CHOICES {
+        last if last + 1 == CHOICES => (&SOUND[0], Encoder::SECTION),
+        choice => (&SOUND[choice / PARTS.len()], PARTS[choice % PARTS.len()]),
+    }
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
@@ -85,7 +98,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let (sound, part) = picked(choice);
         [vec![choice], sound.part(part)].concat()
     };
-    (0..(SOUND.len() * PARTS.len()) as u8).map(seed).collect()
+    (0..CHOICES as u8).map(seed).collect()
 }
 
 pub fn read(input: &[u8]) -> Outcome {
@@ -97,7 +110,7 @@ pub fn read(input: &[u8]) -> Outcome {
     if part == RECORDING {
         return Ok(artifact.recording().map(drop)?);
     }
-    if part == PROGRAM {
+    if part == PROGRAM || part == Encoder::SECTION {
         let program = artifact.program()?;
         program.host_bytes(program.capacity);
         let kernels = program.gpus.into_iter().flat_map(|gpu| gpu.kernels).map(|kernel| kernel.ir);

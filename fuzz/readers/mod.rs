@@ -1,6 +1,7 @@
 //! An entry point for each reader of ours, with sound inputs to start from. Fuzzing and the property tests share them.
 
 mod artifact;
+mod eyes;
 mod gguf;
 mod image;
 mod imatrix;
@@ -18,6 +19,7 @@ use kernels_ir::layout::Row;
 use models::Model;
 use models::graph::TensorId;
 use models::synthetic::Spec;
+use models::synthetic::encoders::Contents;
 use tempfile::NamedTempFile;
 
 type Outcome = Result<(), Box<dyn Error>>;
@@ -29,8 +31,9 @@ pub struct Reader {
     read: fn(&[u8]) -> Outcome,
 }
 
-pub static READERS: [Reader; 9] = [
+pub static READERS: [Reader; 10] = [
     Reader { name: "gguf", seeds: gguf::seeds, read: gguf::read },
+    Reader { name: "eyes", seeds: eyes::seeds, read: eyes::read },
     Reader { name: "artifact", seeds: artifact::seeds, read: artifact::read },
     Reader { name: "migration", seeds: migration::seeds, read: migration::read },
     Reader { name: "vocabulary", seeds: vocabulary::seeds, read: vocabulary::read },
@@ -72,6 +75,21 @@ static DENSE: LazyLock<Source> = LazyLock::new(|| source_of(&dense()));
 fn file_of(bytes: &[u8]) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
+    file
+}
+
+fn header_of(contents: &Contents) -> Vec<u8> {
+    let file = file_of(&[]);
+    contents.write(&file).unwrap();
+    let mut bytes = std::fs::read(&file).unwrap();
+    bytes.truncate(bytes.len() - contents.tensors.iter().map(|t| t.data.len().next_multiple_of(32)).sum::<usize>());
+    bytes
+}
+
+/// Zeros stand in for the weights, which are not parsed.
+fn file_with_header(header: &[u8]) -> NamedTempFile {
+    let file = file_of(header);
+    file.as_file().set_len(header.len() as u64 + (1 << 20)).unwrap();
     file
 }
 

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use compiler::Source;
 use engine::{Engine, Passage, Settings, StepError, Stepper};
+use models::synthetic::encoders::{Contents, Floats, bert, qwen3_embedding};
 use models::{Quant, reference};
 
 use crate::rig::{Subject, Way, cpu_paths, on, open, random_tokens, real_gpu, simulated};
-use crate::towers::{Floats, bert, qwen3_embedding};
 use crate::vulkan::software;
 
 /// These share a step. They start and end within pages, blocks and stretches.
@@ -20,6 +20,12 @@ pub fn distance(expected: &[f32], found: &[f32]) -> f32 {
     assert_eq!(expected.len(), found.len());
     let squares = expected.iter().zip(found).fold([0.0; 2], |[off, all], (a, b)| [off + (a - b).powi(2), all + a * a]);
     (squares[0] / squares[1]).sqrt()
+}
+
+fn opened(contents: Contents) -> Source {
+    let folder = tempfile::tempdir().unwrap();
+    contents.write(folder.path().join("model.gguf")).unwrap();
+    open(&folder.path().join("model.gguf"))
 }
 
 /// Each step takes as many as it can.
@@ -60,10 +66,10 @@ fn check(name: &str, source: Source, ways: &[Way], settings: &[Settings], length
 }
 
 fn check_generated(ways: &[Way], settings: &[Settings], lengths: &[usize]) {
-    check("a BERT", bert("bert", 1, Floats::F16), ways, settings, lengths);
-    check("a BERT that ranks", bert("bert", 4, Floats::Bf16), ways, settings, lengths);
-    check("Nomic's", bert("nomic-bert", 2, Floats::F16), ways, settings, lengths);
-    check("a Qwen3", qwen3_embedding(2), ways, settings, lengths);
+    check("a BERT", opened(bert("bert", 1, Floats::F16)), ways, settings, lengths);
+    check("a BERT that ranks", opened(bert("bert", 4, Floats::Bf16)), ways, settings, lengths);
+    check("Nomic's", opened(bert("nomic-bert", 2, Floats::F16)), ways, settings, lengths);
+    check("a Qwen3", opened(qwen3_embedding(2)), ways, settings, lengths);
 }
 
 #[test]
@@ -91,7 +97,7 @@ fn on_a_real_gpu() {
 
 /// A card that holds only some of the model's layers gives the very same vector.
 fn check_streaming(settings: &[Settings], tokens: usize) {
-    let source = qwen3_embedding(16);
+    let source = opened(qwen3_embedding(16));
     let roomy = on("1050ti").compile(&source);
     let tight =
         on(&format!("1050ti:{}MiB", (roomy.manifest().summary.gpus[0].planned_bytes >> 20) - 1)).compile(&source);
@@ -110,7 +116,7 @@ fn the_layers_that_do_not_fit_a_card_cross_its_link() {
 
 #[test]
 fn a_text_that_cannot_run_is_refused_and_so_is_writing() {
-    Subject::new("a BERT", bert("bert", 1, Floats::F16), &[on("cpu")]).for_each_engine(
+    Subject::new("a BERT", opened(bert("bert", 1, Floats::F16)), &[on("cpu")]).for_each_engine(
         &cpu_paths()[..1],
         |engine, _| {
             for tokens in [vec![], vec![1; 1101], vec![1, 320]] {
@@ -123,7 +129,7 @@ fn a_text_that_cannot_run_is_refused_and_so_is_writing() {
 
 #[test]
 fn an_artifact_compiles_again_to_the_same_model() {
-    for (source, target) in [(bert("bert", 4, Floats::F16), "cpu"), (qwen3_embedding(2), "3060")] {
+    for (source, target) in [(opened(bert("bert", 4, Floats::F16)), "cpu"), (opened(qwen3_embedding(2)), "3060")] {
         let folder = tempfile::tempdir().unwrap();
         let again = open(&on(target).write(&source, folder.path()));
         let [before, after] = [source, again].map(|source| reference::embedding(&source.model, &[5, 80, 200], Some(2)));

@@ -6,14 +6,14 @@ use compiler::{Source, Split};
 use engine::{Engine, Settings, Shown, StepError, Stepper};
 use images::Picture;
 use models::synthetic::Spec;
-use models::{Model, Quant, reference};
+use models::synthetic::encoders::{Floats, eyes};
+use models::{Eyes, Model, Quant, reference};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use crate::embedding::distance;
 use crate::fixtures::{Stored, path};
 use crate::rig::{BOUND, Divergence, Subject, Way, cpu_paths, generate, on, open, random_tokens, real_gpu, simulated};
-use crate::towers::{Floats, with_eyes};
 use crate::vulkan::software;
 
 /// Each with the position of its first token.
@@ -59,6 +59,14 @@ fn check(name: &str, source: Source, (ways, settings): (&[Way], &[Settings]), gr
         println!("{what}: its rows are off by {off:.1e}");
         assert!(off < 3e-3, "{what}: {off}");
     });
+}
+
+fn with_eyes(mut source: Source, floats: Floats) -> Source {
+    let (folder, architecture) = (tempfile::tempdir().unwrap(), source.model.graph.architecture.clone());
+    let path = folder.path().join("mmproj.gguf");
+    eyes(&architecture, source.model.graph.width, floats).write(&path).unwrap();
+    source.model.set_eyes(&Eyes::open(&path, &architecture).unwrap()).unwrap();
+    source
 }
 
 /// `ffn` sets how much it has to lend.

@@ -28,6 +28,5 @@ mod sparsity;
 mod stalls;
 mod streams;
 mod tiers;
-mod towers;
 mod vulkan;
 mod windows;

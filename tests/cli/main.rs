@@ -5,6 +5,7 @@ mod cached;
 mod chat;
 mod commands;
 mod drafters;
+mod encoders;
 mod failures;
 mod limits;
 mod memory;

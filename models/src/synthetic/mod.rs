@@ -1,5 +1,6 @@
 //! Writes small GGUF models with seeded random weights, for tests.
 
+pub mod encoders;
 mod folding;
 mod layers;
 mod streams;

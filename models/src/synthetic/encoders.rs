@@ -1,15 +1,24 @@
-//! Writes encoders with random weights, as llama.cpp's converter names their tensors.
+//! Makes encoders with random weights, as llama.cpp's converter names their tensors.
 
 use std::path::Path;
 
-use compiler::Source;
-use models::synthetic::{NewTensor, Spec, write_gguf};
-use models::{Eyes, Metadata};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use tempfile::TempDir;
 
-use crate::rig::open;
+use super::{NewTensor, Spec, write_gguf};
+use crate::Metadata;
+
+/// Of a GGUF file.
+pub struct Contents {
+    pub metadata: Metadata,
+    pub tensors: Vec<NewTensor>,
+}
+
+impl Contents {
+    pub fn write(&self, path: impl AsRef<Path>) -> std::io::Result<()> {
+        write_gguf(path.as_ref(), &self.metadata, &self.tensors)
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Floats {
@@ -62,21 +71,11 @@ fn metadata_of(mut metadata: Metadata, architecture: &str, counts: &[(&str, usiz
     metadata
 }
 
-fn opened(metadata: &Metadata, tensors: &[NewTensor]) -> Source {
-    let folder = TempDir::new().unwrap();
-    write_gguf(&folder.path().join("model.gguf"), metadata, tensors).unwrap();
-    open(&folder.path().join("model.gguf"))
-}
-
 /// A `bert` or a `nomic-bert` with GGUF's number for its pooling, of which 4 makes it a reranker.
-pub fn bert(architecture: &str, pooling: usize, floats: Floats) -> Source {
+pub fn bert(architecture: &str, pooling: usize, floats: Floats) -> Contents {
     let (spec, mut out, is_plain) = (Spec::default(), Dealer::new(floats), architecture == "bert");
     let [width, hidden, context] = [96, 160, 1100];
-    let mut tokenizer = Metadata::default();
-    let all = spec.metadata().unwrap();
-    all.iter()
-        .filter(|(key, _)| key.starts_with("tokenizer."))
-        .for_each(|(key, value)| _ = tokenizer.insert(key, value.clone()));
+    let tokenizer = super::tokenizer(spec.vocabulary).expect("its vocabulary is large enough");
     let counts = [
         ("block_count", 2),
         ("context_length", context),
@@ -105,18 +104,20 @@ pub fn bert(architecture: &str, pooling: usize, floats: Floats) -> Source {
         out.matrix("cls", [width, width], true);
         out.matrix("cls.output", [width, 1], true);
     }
-    opened(&metadata, &out.tensors)
+    Contents { metadata, tensors: out.tensors }
 }
 
 /// A quantised Qwen3 that embeds by its last token.
-pub fn qwen3_embedding(layers: usize) -> Source {
+pub fn qwen3_embedding(layers: usize) -> Contents {
     let spec =
         Spec { architecture: "qwen3", layers, ffn: 256, context: 1100, types: vec!["Q8_0", "Q4_K"], ..Spec::default() };
-    opened(&metadata_of(spec.metadata().unwrap(), "qwen3", &[("pooling_type", 3)]), &spec.tensors().unwrap())
+    let metadata =
+        metadata_of(spec.metadata().expect("its vocabulary is large enough"), "qwen3", &[("pooling_type", 3)]);
+    Contents { metadata, tensors: spec.tensors().expect("its types divide its widths") }
 }
 
 /// An `mmproj` for a Qwen3.5 or a Gemma 3 of this width. Like the real ones, it has heads and an MLP that are no whole spans.
-pub fn write_eyes(path: &Path, architecture: &str, model_width: usize, floats: Floats) {
+pub fn eyes(architecture: &str, model_width: usize, floats: Floats) -> Contents {
     let (mut out, is_qwen) = (Dealer::new(floats), architecture != "gemma3");
     let [width, hidden, patch, side] = [96, 112, 4, 12];
     let counts =
@@ -147,13 +148,5 @@ pub fn write_eyes(path: &Path, architecture: &str, model_width: usize, floats: F
         out.vector("mm.soft_emb_norm.weight".into(), width, 1.0);
         out.table("mm.input_projection.weight".into(), &[model_width, width], 0.2);
     }
-    write_gguf(path, &metadata, &out.tensors).unwrap();
-}
-
-pub fn with_eyes(mut source: Source, floats: Floats) -> Source {
-    let (folder, graph) = (TempDir::new().unwrap(), &source.model.graph);
-    let path = folder.path().join("mmproj.gguf");
-    write_eyes(&path, &graph.architecture, graph.width, floats);
-    source.model.set_eyes(&Eyes::open(&path, &graph.architecture.clone()).unwrap()).unwrap();
-    source
+    Contents { metadata, tensors: out.tensors }
 }

@@ -111,6 +111,7 @@ fn on_a_real_gpu() {
     for (ffn, floats) in [(256, Floats::F16), (16_384, Floats::Bf16)] {
         check("Qwen3.5", qwen(ffn, floats), (&ways, &real_gpu()), &[[30, 21], [2, 5]], &[512, 3]);
     }
+    check_loan_beside_experts(&real_gpu()[0]);
 }
 
 #[test]
@@ -127,6 +128,27 @@ fn the_encoder_borrows_the_weights_memory_and_gives_it_back() {
     let [with, without] = [artifact, on("1050ti").compile(&source)].map(|artifact| artifact.manifest().summary.clone());
     assert!(with.encoder.unwrap().borrowed_bytes > 0 && without.encoder.is_none());
     assert!(with.gpus[0].planned_bytes - without.gpus[0].planned_bytes < 1 << 20);
+}
+
+/// The caches' state lies among the weights, and no longer is as the file has it.
+fn check_loan_beside_experts(settings: &Settings) {
+    let spec = Spec { architecture: "qwen35moe", ffn: 256, experts: 8, vocabulary: 12_000, ..Spec::default() };
+    let source = with_eyes(generate(&spec), Floats::F16);
+    let (artifact, (tokens, placed)) =
+        (with_tokens(on("1050ti").hot(0.4), 16).compile(&source), conversation(&source.model, &[[2, 2]]));
+    assert!(!artifact.program().unwrap().encoding.unwrap().changing.is_empty());
+    let [with, without] = [true, false].map(|sees| {
+        let mut engine = Engine::load(&artifact, &Settings { cpu_pace: Some(0.0), ..settings.clone() }).unwrap();
+        let before = engine.logits_in_steps(&tokens[..6], 1).unwrap();
+        sees.then(|| engine.see(&placed[0].1).unwrap());
+        (before, engine.expert_traffic().unwrap().unwrap().missed, engine.logits_in_steps(&tokens[..2], 1).unwrap())
+    });
+    assert!(with.1 > 0 && with == without);
+}
+
+#[test]
+fn caches_of_experts_outlast_a_loan() {
+    check_loan_beside_experts(&simulated()[0]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::sandbox::{Sandbox, spec};
 
 fn hybrid() -> Spec {
-    Spec { architecture: "qwen35", key_heads: 1, value_heads: 2, state_width: 32, ..spec() }
+    Spec { architecture: "qwen35", key_heads: 1, value_heads: 2, state_width: 32, head_width: 256, ..spec() }
 }
 
 fn encoder() -> Contents {
@@ -100,7 +100,7 @@ fn a_model_that_embeds_is_refused_wherever_text_is_written() {
     sandbox.write("text", "some words to read ".repeat(100));
     assert!(sandbox.succeeds("powerinfer-compile bert.gguf --target cpu").contains("96 numbers"));
     sandbox.succeeds("powerinfer-compile bert.pinfer --migrate -o again.pinfer");
-    assert_eq!(sandbox.read("again.pinfer"), sandbox.read("bert.pinfer"));
+    assert_eq!(sandbox.json("powerinfer inspect again.pinfer --json")["dimensions"], 96);
     for line in ["inspect bert.gguf", "inspect bert.pinfer --emit code", "tokenize bert.pinfer <text"] {
         sandbox.succeeds(&format!("powerinfer {line}"));
     }

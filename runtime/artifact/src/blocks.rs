@@ -11,7 +11,7 @@ use crate::{Artifact, ArtifactError, Buffer, Section};
 pub const CHECKSUMS: &str = "weights.checksums";
 pub const BLOCK_BYTES: usize = system::DIRECT_BYTES;
 
-fn is_summed(name: &str) -> bool {
+pub(crate) fn holds_weights(name: &str) -> bool {
     name.ends_with(".weights")
 }
 
@@ -79,7 +79,7 @@ impl Checksums {
         let (mut firsts, mut count) = (Vec::new(), 0);
         for Section { name, len_bytes, .. } in &artifact.manifest().sections {
             firsts.push(count);
-            count += if is_summed(name) { blocks_in(*len_bytes) } else { 0 };
+            count += if holds_weights(name) { blocks_in(*len_bytes) } else { 0 };
         }
         if artifact.section_again(CHECKSUMS)?.len() != 4 * count {
             return Err(artifact.damaged("its checksums do not match its weights"));
@@ -92,7 +92,7 @@ impl Checksums {
     /// The number by which a reader knows a buffer's section.
     pub fn section_of(&self, buffer: &Buffer) -> Result<usize, ArtifactError> {
         let is_it = |section: &Section| section.name == buffer.name && section.len_bytes == buffer.len_bytes;
-        let index = self.artifact.manifest().sections.iter().position(is_it).filter(|_| is_summed(&buffer.name));
+        let index = self.artifact.manifest().sections.iter().position(is_it).filter(|_| holds_weights(&buffer.name));
         index.ok_or_else(|| self.artifact.damaged(format!("its section {:?} has the wrong size", buffer.name)))
     }
 

@@ -6,6 +6,7 @@
 use kernels_ir::table::{self, PAGE_TOKENS};
 use serde::{Deserialize, Serialize};
 
+use crate::blocks::holds_weights;
 use crate::check::{CheckError, check_steps};
 use crate::{Action, Buffer, BufferId, Contents, Duty, Encoding, Home, Program, Queue, Slice, Step};
 
@@ -66,7 +67,7 @@ impl Encoder {
         }
         let suits = |buffer: &Buffer| match buffer.contents {
             Contents::Table { wave } => wave.is_some() && buffer.len_bytes >= Self::table_bytes(duty),
-            Contents::Section => matches!(buffer.home, Home::Gpu(_) | Home::Mapped),
+            Contents::Section => matches!(buffer.home, Home::Gpu(_) | Home::Mapped) && holds_weights(&buffer.name),
             Contents::Scratch | Contents::Lasting => !matches!(buffer.home, Home::Disk | Home::Mapped),
             Contents::Cache | Contents::State => false,
         };
@@ -113,6 +114,8 @@ impl Program {
         let loan =
             loan.filter(|whole| (1..=whole.len_bytes).contains(&len_bytes)).map(|whole| whole.part(0, len_bytes));
 
+        let changing = loan.map_or(vec![], |loan| self.changing_in(loan));
+
         let (mut places, mut tables, mut caches) = (Vec::new(), Vec::new(), Vec::new());
         for (buffer, offset) in guest.buffers.into_iter().zip(offsets) {
             let (contents, len_bytes) = (buffer.contents, buffer.len_bytes);
@@ -152,7 +155,25 @@ impl Program {
                 *slice = if is_table { place } else { place.part(slice.offset, slice.len_bytes) };
             }
         }
-        self.encoding = Some(Encoding { duty, steps, tables, caches, loan });
+        self.encoding = Some(Encoding { duty, steps, tables, caches, loan, changing });
         Ok(())
+    }
+
+    /// All that steps and probes may write of some memory on a GPU.
+    fn changing_in(&self, memory: Slice) -> Vec<Slice> {
+        let written = self.steps().flat_map(|step| match (step.queue.gpu(), &step.action) {
+            (Some(gpu), Action::Run { kernel, args }) => {
+                let params = &self.gpus[gpu].kernels[*kernel].ir.params;
+                args.iter().zip(params).filter(|(_, param)| param.written).map(|(&arg, _)| arg).collect()
+            }
+            (_, &Action::Copy { to, .. }) => vec![to],
+            (_, other) => other.slices(),
+        });
+        let reached =
+            self.banks.iter().filter_map(|bank| bank.reach).chain(self.probes.iter().map(|probe| probe.slice));
+        let mut slices = Vec::from_iter(written.chain(reached).filter(|slice| slice.overlaps(memory)));
+        slices.sort_unstable_by_key(|slice| (slice.offset, slice.len_bytes));
+        slices.dedup();
+        slices
     }
 }

@@ -119,7 +119,14 @@ impl HostMemory {
     pub fn mapped_sections(&self, program: &Program) -> Vec<String> {
         let is_mapped = |region: &Option<Region>| region.as_ref().is_some_and(Region::is_mapped);
         let buffers = program.buffers.iter().zip(&self.regions);
-        buffers.filter(|(_, region)| is_mapped(region)).map(|(buffer, _)| buffer.name.clone()).collect()
+        let mapped = buffers.filter(|(_, region)| is_mapped(region)).map(|(buffer, _)| buffer);
+        let lent = program.encoding.iter().filter_map(|encoding| encoding.loan).map(|loan| program.buffer(loan.buffer));
+        mapped.chain(lent).map(|buffer| buffer.name.clone()).collect()
+    }
+
+    /// What a GPU's weights were loaded from.
+    pub fn loaded_section(&self, buffer: &artifact::Buffer) -> Result<&[u8], String> {
+        self.artifact.section_again(&buffer.name).map_err(|error| error.to_string())
     }
 
     /// # Panics

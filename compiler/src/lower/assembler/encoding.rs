@@ -69,7 +69,7 @@ impl<'a> Assembler<'a> {
         let Segment { is_streamed, ref lots, .. } = self.encoding().segment;
         let known = lots.iter().find(|(own, _)| *own == items).map(|(_, slices)| slices.clone());
         let slices = known.unwrap_or_else(|| {
-            let (home, name) = if is_streamed { (Home::Mapped, "streamed") } else { (Home::Gpu(0), "weights") };
+            let (home, name) = if is_streamed { (Home::Mapped, "streamed.weights") } else { (Home::Gpu(0), "weights") };
             let slices = self.store(home, name, &items);
             self.encoding().segment.lots.push((items, slices.clone()));
             slices

@@ -42,6 +42,8 @@ pub struct Encoding {
     pub caches: Vec<Slice>,
     /// The weights on a GPU that all its memory there lies over, unless it has its own. They must be put back after a step.
     pub loan: Option<Slice>,
+    /// The parts of the loan that may differ from the file, such as the state of a cache of experts.
+    pub changing: Vec<Slice>,
 }
 
 impl RowRun {

@@ -1,14 +1,15 @@
 //! Runs a program's encoder: on texts that share a step, or on an image, in memory that it borrows.
 
 use std::ops::Range;
+use std::time::Instant;
 
-use artifact::{Duty, Encoding, Home, Slice};
+use artifact::{BufferId, Duty, Encoding, Slice};
 use images::{Optics, Picture};
 use kernels_ir::table::PAGE_TOKENS;
 use kernels_ir::task::{Pooling, Task};
 
 use super::{Engine, Exchange, Part, walk};
-use crate::gpu::Fill;
+use crate::gpu::{Fill, Place};
 use crate::table::{self, Spot};
 use crate::{Passage, Seen, StepError};
 
@@ -100,26 +101,54 @@ impl Engine {
         let lent_pages = Vec::from_iter(encoding.caches.iter().map(used).filter(|&pages| is_lent(encoding, pages)));
         let borrowed =
             borrowed(encoding, fill, tables.iter().map(|&(_, table)| table).chain(lent_pages.iter().copied()));
-        let loan = encoding.loan.map(|loan| (loan.buffer, self.loaded.program.buffer(loan.buffer).home));
+        let (loan, changing) = (encoding.loan, encoding.changing.clone());
         let mut run = || {
-            let mut saved = Vec::new();
-            if let Some((buffer, Home::Gpu(gpu))) = loan {
-                for range in &borrowed {
-                    saved.push((buffer, range.start, self.gpus.read(gpu, buffer, range.clone())?));
-                }
-            }
-            for pages in &lent_pages {
-                self.write(pages.buffer, pages.offset as usize, &vec![0; pages.len_bytes as usize])?;
+            let (read, start) = (|slice: &Slice| self.read(slice.buffer, self.loaded.locate(*slice)), Instant::now());
+            let saved: Vec<Vec<u8>> = changing.iter().map(read).collect::<Result<_, _>>()?;
+            for &pages in &lent_pages {
+                self.gpus.clear(self.place_of(pages.buffer, self.loaded.locate(pages)))?;
             }
             for &(wave, table) in &tables {
                 let words = table::of_wave(rows, wave * duty.wave_rows, &duty);
                 self.write(table.buffer, table.offset as usize, &table::to_bytes(&words))?;
             }
             let outcome = self.run_exchanging(Part::Encoder, [fill; 2], exchange);
-            let restored = saved.iter().try_for_each(|(buffer, offset, bytes)| self.write(*buffer, *offset, bytes));
-            outcome.and(restored).and_then(|()| self.gpus.finish(false))
+            let ran = start.elapsed();
+            let returned =
+                loan.map_or(Ok(()), |loan| self.give_back(loan.buffer, &borrowed, changing.iter().zip(saved)));
+            tracing::debug!(
+                "encoded {} rows in {ran:?}, and gave memory back in {:?}",
+                rows.len(),
+                start.elapsed() - ran
+            );
+            outcome.and(returned)
         };
         run().map_err(StepError::Fault)
+    }
+
+    /// Loads these ranges of a GPU's weights from the file again, and then what had changed among them.
+    fn give_back<'a>(
+        &mut self,
+        buffer: BufferId,
+        ranges: &[Range<usize>],
+        mut changed: impl Iterator<Item = (&'a Slice, Vec<u8>)>,
+    ) -> Result<(), String> {
+        let places = Vec::from_iter(ranges.iter().map(|range| self.place_of(buffer, range.clone())));
+        let Self { gpus, loaded, pool, .. } = self;
+        let section = loaded.host.loaded_section(loaded.program.buffer(buffer))?;
+        pool.enter(|crew| {
+            places.into_iter().try_for_each(|place| {
+                let bytes = &section[place.range.clone()];
+                gpus.write_many(place, bytes, crew)
+            })
+        })?;
+        changed.try_for_each(|(slice, bytes)| self.write(buffer, slice.offset as usize, &bytes))?;
+        self.gpus.finish(false)?;
+        self.mapped.check_reads().map_err(|error| error.to_string())
+    }
+
+    fn place_of(&self, buffer: BufferId, range: Range<usize>) -> Place {
+        Place { gpu: self.gpu_of(buffer).expect("only a GPU lends"), buffer, range }
     }
 }
 

@@ -71,7 +71,7 @@ impl Engine {
         Ok(())
     }
 
-    fn gpu_of(&self, buffer: BufferId) -> Option<usize> {
+    pub(super) fn gpu_of(&self, buffer: BufferId) -> Option<usize> {
         match self.loaded.program.buffer(buffer).home {
             Home::Gpu(gpu) => Some(gpu),
             Home::Host | Home::Pinned | Home::Disk | Home::Mapped => None,

@@ -57,6 +57,16 @@ pub(crate) trait Gpus: Send {
     /// Takes effect before any step that is submitted or replayed later.
     fn write(&mut self, gpu: usize, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<(), String>;
 
+    /// [`Self::write`] for very many bytes, with which the crew may help.
+    fn write_many(&mut self, Place { gpu, buffer, range }: Place, bytes: &[u8], _: &Crew<'_>) -> Result<(), String> {
+        self.write(gpu, buffer, range.start, bytes)
+    }
+
+    /// [`Self::write`] for zeros.
+    fn clear(&mut self, Place { gpu, buffer, range }: Place) -> Result<(), String> {
+        self.write(gpu, buffer, range.start, &vec![0; range.len()])
+    }
+
     fn read(&mut self, gpu: usize, buffer: BufferId, range: Range<usize>) -> Result<Vec<u8>, String>;
 
     /// A tap that sees all that has been written so far, if the back end has one.

@@ -53,10 +53,10 @@ pub(super) fn multiply<'k>(block: &Block<'k>, sides: [Side<'k>; 2], input: Input
     let copy_weights = |span: Int<'k>| {
         for (side, piece) in (0..2).flat_map(|side| [0, 32].map(|first| (side, thread % 32 + first))) {
             // The columns that a team reads together lie together, and so in different banks.
-            let column = piece / 2 % 8 * 4 + piece / 16;
+            let column = piece / 2 % 4 * 8 + piece / 8;
             k.stage(
-                tiles[side] + span * TILE_BYTES + piece * 16,
-                tile(span, side) + column * COLUMN_BYTES + piece % 2 * 16,
+                tiles[side] + span * TILE_BYTES + column * COLUMN_BYTES + piece % 2 * 16,
+                tile(span, side) + piece * 16,
             );
         }
     };

@@ -148,6 +148,19 @@ impl Device {
         unsafe { self.compute.upload(to, bytes.as_ptr(), bytes.len()) }
     }
 
+    pub fn write_many(&mut self, id: BufferId, offset: usize, bytes: &[u8], crew: &Crew<'_>) -> Result {
+        let to = self.address(id, &(offset..offset + bytes.len()))?;
+        let Some(passage) = self.passage.get_mut() else { return self.write(id, offset, bytes) };
+        let source = Source { start: bytes.as_ptr(), is_pinned: false };
+        // SAFETY: the target was just checked, no step is running, and `bytes` is read before the call returns.
+        unsafe { passage.send(&self.compute, &[(to, source)], bytes.len(), crew) }
+    }
+
+    pub fn clear(&mut self, id: BufferId, range: Range<usize>) -> Result {
+        // SAFETY: `address` checks the range.
+        unsafe { self.compute.clear(self.address(id, &range)?, range.len()) }
+    }
+
     pub fn read(&self, lane: Lane, id: BufferId, range: Range<usize>) -> Result<Vec<u8>> {
         let mut bytes = vec![0; range.len()];
         // SAFETY: `address` checks the range.

@@ -113,12 +113,13 @@ unsafe impl Sync for Memory {}
 impl Memory {
     /// The zeros are there for whatever runs on `stream`, and for everything once it has finished.
     pub fn zeroed(stream: &Stream, len_bytes: usize) -> Result<Self> {
-        let (mut raw, len_bytes, entered) = (0, len_bytes.max(1).next_multiple_of(256), stream.entered()?);
+        let (mut raw, len_bytes) = (0, len_bytes.max(1).next_multiple_of(256));
+        stream.entered()?;
         // SAFETY: the call only writes its first argument.
         unsafe { call!(cuMemAlloc_v2(&mut raw, len_bytes))? };
         let memory = Self { context: stream.context.clone(), raw };
         // SAFETY: the allocation has this size.
-        unsafe { call!(cuMemsetD8Async(raw, 0, len_bytes, entered)) }.map(|()| memory)
+        unsafe { stream.clear(raw, len_bytes) }.map(|()| memory)
     }
 
     pub fn address(&self) -> u64 {
@@ -227,6 +228,13 @@ impl Stream {
         // SAFETY: `to` is as long, and stays borrowed until the copy is done.
         unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.entered()?))? };
         self.finish()
+    }
+
+    /// # Safety
+    /// The GPU has so many bytes at `start`.
+    pub unsafe fn clear(&self, start: u64, len_bytes: usize) -> Result {
+        // SAFETY: the caller's.
+        unsafe { call!(cuMemsetD8Async(start, 0, len_bytes, self.entered()?)) }
     }
 
     pub fn signal(&self, event: &Event) -> Result {

@@ -27,7 +27,7 @@ use tap::CudaTap;
 pub use trial::try_hand_off;
 pub(crate) use trial::try_pinning;
 
-use super::{Card, Fill, Gpus, Tap};
+use super::{Card, Fill, Gpus, Place, Tap};
 use crate::cpu::Crew;
 use crate::loaded::Loaded;
 use crate::loaded::tiers::{self, Pinner, place};
@@ -68,10 +68,25 @@ impl Cuda {
         let mut cuda = Self { recordings: vec![], pins: vec![], flags, tap, devices, playing: None, signallers };
         cuda.pin_buffers(loaded).map_err(LoadError::Device)?;
         place(artifact, loaded, Some(&mut cuda))?;
+        cuda.open_encoder_s_passage(loaded).map_err(LoadError::Device)?;
         if hand_off == HandOff::Flags && cuda.flags_arrive() {
             cuda.recordings = cuda.launcher(loaded).record().map_err(LoadError::Device)?;
         }
         Ok(cuda)
+    }
+
+    /// An encoder's weights are never pinned, so its GPU gets a passage if the model's own weights needed none.
+    fn open_encoder_s_passage(&mut self, loaded: &Loaded) -> Result {
+        let steps = loaded.program.encoding.iter().flat_map(|encoding| &encoding.steps);
+        let mut links =
+            steps.filter_map(|step| step.queue.gpu().filter(|&gpu| self.devices[gpu].needs_host(loaded, &step.action)));
+        if let Some(gpu) = links.next()
+            && let Device { context, passage, .. } = &mut self.devices[gpu]
+            && passage.get_mut().is_none()
+        {
+            *passage.get_mut() = Passage::with_own_memory(context)?;
+        }
+        Ok(())
     }
 
     fn flags_arrive(&self) -> bool {
@@ -151,6 +166,14 @@ impl Drop for Cuda {
 impl Gpus for Cuda {
     fn write(&mut self, gpu: usize, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result {
         self.devices[gpu].write(buffer, offset, bytes)
+    }
+
+    fn write_many(&mut self, Place { gpu, buffer, range }: Place, bytes: &[u8], crew: &Crew<'_>) -> Result {
+        self.devices[gpu].write_many(buffer, range.start, bytes, crew)
+    }
+
+    fn clear(&mut self, Place { gpu, buffer, range }: Place) -> Result {
+        self.devices[gpu].clear(buffer, range)
     }
 
     fn read(&mut self, gpu: usize, buffer: BufferId, range: Range<usize>) -> Result<Vec<u8>> {

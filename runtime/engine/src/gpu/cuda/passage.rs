@@ -4,11 +4,14 @@
 
 use std::sync::Arc;
 
-use super::driver::{Context, Event, Result, Stream};
+use memmap2::MmapMut;
+
+use super::driver::{Context, Event, Pin, Result, Stream};
 use crate::cpu::{Crew, Move};
 use crate::loaded::tiers::Source;
 
 const SEGMENTS: usize = 16;
+const OWN_BYTES: usize = 32 << 20;
 
 pub(super) struct Passage {
     start: *mut u8,
@@ -16,6 +19,8 @@ pub(super) struct Passage {
     /// For each segment: whether the link has read it.
     are_read: Vec<Event>,
     next: usize,
+    /// The pin is dropped before the memory.
+    _own: Option<(Pin, MmapMut)>,
 }
 
 // SAFETY: the memory is this passage's alone, on whatever thread.
@@ -27,7 +32,18 @@ impl Passage {
     pub unsafe fn new(context: &Arc<Context>, start: *mut u8, len_bytes: usize) -> Result<Option<Self>> {
         let are_read = (0..SEGMENTS).map(|_| Event::new(context)).collect::<Result<_>>()?;
         let segment_bytes = len_bytes / SEGMENTS / 128 * 128;
-        Ok((segment_bytes > 0).then_some(Self { start, segment_bytes, are_read, next: 0 }))
+        Ok((segment_bytes > 0).then_some(Self { start, segment_bytes, are_read, next: 0, _own: None }))
+    }
+
+    /// There is none if the system will pin no more.
+    pub fn with_own_memory(context: &Arc<Context>) -> Result<Option<Self>> {
+        let mut memory = MmapMut::map_anon(OWN_BYTES).map_err(|error| error.to_string())?;
+        let start = memory.as_mut_ptr();
+        // SAFETY: the mapping is anonymous, and is dropped after the pin.
+        let Ok(pin) = (unsafe { Pin::new(context, start, OWN_BYTES) }) else { return Ok(None) };
+        // SAFETY: the memory is pinned, and the passage keeps it. Every step ends by waiting for its copies.
+        let passage = unsafe { Self::new(context, start, OWN_BYTES) }?;
+        Ok(passage.map(|passage| Self { _own: Some((pin, memory)), ..passage }))
     }
 
     /// Queues copies of so many bytes each, and has read all their sources when it returns.

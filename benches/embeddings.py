@@ -8,21 +8,17 @@ import argparse
 import array
 import base64
 import json
-import os
 import random
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-import urllib.request
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from confine import Failure, on_cores
+from servers import post, serving
+from side_by_side import positive
 
 WHO = ["the engineer", "a young violinist", "our neighbour", "the committee", "an exhausted courier", "Dr. Okafor"]
 DID = ["repaired", "photographed", "reconsidered", "sold", "misunderstood", "catalogued", "painted", "inherited"]
@@ -31,8 +27,6 @@ WHEN = ["before dawn", "in 1987", "despite the rain", "on a crowded train to Lis
 JOINS = [", and ", " because ", ", although ", " while "]
 # Sequences at once, tokens in a step, and flash attention.
 PEER_SETTINGS = [(parallel, max(512, 32 * parallel), flash) for parallel in (1, 4, 16, 64) for flash in ("on", "off")]
-START_SECONDS = 600
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def sentences(count: int) -> list[str]:
@@ -46,47 +40,11 @@ def sentences(count: int) -> list[str]:
     return [f"{text[0].upper()}{text[1:]}." for text in texts]
 
 
-@contextmanager
-def serving(command: Sequence[object]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    words = [*map(str, command), "--port", str(port)]
-    print("+", *words, file=sys.stderr)
-    # Either engine takes settings from variables, which would make the figures other than they say.
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("POWERINFER_", "LLAMA_ARG_"))}
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
-        try:
-            process = subprocess.Popen(words, stdout=log, stderr=log, env=kept | {"POWERINFER_CACHE": folder})
-        except OSError as error:
-            raise Failure(f"cannot run {words[0]}: {error.strerror}") from error
-        try:
-            deadline = time.monotonic() + START_SECONDS
-            while not is_ready(f"http://127.0.0.1:{port}"):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise Failure(f"{words[0]} did not start: {Path(log.name).read_text(errors='replace')[-500:]}")
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.terminate()
-            process.wait()
-
-
-def is_ready(url: str) -> bool:
-    try:
-        DIRECT.open(f"{url}/health", timeout=5).close()
-    except OSError:
-        return False
-    return True
-
-
 def embed(url: str, texts: list[str], batch: int) -> tuple[list[list[float]], int]:
     """The vectors, and the count of their tokens. It asks for base64, as OpenAI's client does."""
     vectors, tokens = [], 0
     for start in range(0, len(texts), batch):
-        body = json.dumps({"input": texts[start : start + batch], "encoding_format": "base64"}).encode()
-        request = urllib.request.Request(f"{url}/v1/embeddings", body, {"Content-Type": "application/json"})
-        with DIRECT.open(request) as response:
-            answer = json.load(response)
+        answer = post(f"{url}/v1/embeddings", {"input": texts[start : start + batch], "encoding_format": "base64"})
         vectors += [array.array("f", base64.b64decode(item["embedding"])).tolist() for item in answer["data"]]
         tokens += answer["usage"]["prompt_tokens"]
     return vectors, tokens
@@ -105,12 +63,6 @@ def measure(
     figures = {"sentences_per_second": round(len(texts) / statistics.median(seconds), 1), "tokens": tokens}
     print(" ", figures, file=sys.stderr)
     return figures, vectors
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("give a whole number above 0")
-    return int(text)
 
 
 def main() -> None:

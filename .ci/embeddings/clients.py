@@ -51,7 +51,7 @@ def check_tokens() -> None:
 def check_vectors() -> None:
     vectors = embed(SENTENCES)
     assert vectors.shape == (3, 384) and np.allclose(np.linalg.norm(vectors, axis=1), 1)
-    assert np.allclose(vectors[1:] @ vectors[0], COSINES, atol=0.01), vectors[1:] @ vectors[0]
+    assert np.allclose(vectors[1:] @ vectors[0], COSINES, atol=1e-3), vectors[1:] @ vectors[0]
     assert np.allclose(embed(SENTENCES, encoding_format="float"), vectors)
     ids = [post(f"{url}/tokenize", model=EMBEDDER, content=text, add_special=True)["tokens"] for text in SENTENCES]
     assert np.allclose(embed(ids), vectors)
@@ -86,7 +86,7 @@ def check_ranks() -> None:
     assert [result["index"] for result in results] == [1, 0, 2], results
     for result in results:
         score = result["relevance_score"]
-        assert abs(np.log(score / (1 - score)) - LOGITS[result["index"]]) < 0.3, results
+        assert abs(np.log(score / (1 - score)) - LOGITS[result["index"]]) < 0.01, results
 
 
 def check_all_stay() -> None:

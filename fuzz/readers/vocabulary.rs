@@ -14,7 +14,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let pairs = Vocabulary { kind: TokenizerKind::ByteBpe, pre_tokenizer, merges, ..both };
     let kind = TokenizerKind::LetterBpe;
     let letters = Vocabulary { kind, suppressed: vec![3], stripping: vec![1], ..pairs.clone() };
-    vec![pieces.to_bytes(), pairs.to_bytes(), letters.to_bytes()]
+    let [words, unigrams] =
+        [TokenizerKind::WordPiece, TokenizerKind::Unigram].map(|kind| Vocabulary { kind, ..pieces.clone() });
+    [pieces, pairs, letters, words, unigrams].iter().map(Vocabulary::to_bytes).collect()
 }
 
 pub fn read(input: &[u8]) -> Outcome {

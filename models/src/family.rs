@@ -1,10 +1,10 @@
 //! All that is particular to a family of models, as one record.
 
-use crate::Result;
 use crate::builder::Builder;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::graph::{Graph, TensorId, ValueId};
+use crate::{Quant, Result};
 
 pub struct Family {
     pub types: &'static [ModelType],
@@ -20,6 +20,8 @@ pub struct Family {
     pub tidy: fn(&mut Checkpoint) -> Result<()>,
     /// Gives a folder's settings GGUF's keys.
     pub configure: fn(&mut Config) -> Result<()>,
+    /// What a folder's matrices become, unless another type is asked for.
+    pub usual_quant: Quant,
     /// GGUF's names for the modules and tensors of a folder, where they are not Llama's.
     pub names: &'static [(&'static str, &'static str)],
     /// Does to a folder's tensors what llama.cpp's converter does.
@@ -61,6 +63,7 @@ impl Family {
             spare_tensors: &[],
             tidy: |_| Ok(()),
             configure,
+            usual_quant: Quant::Q8_0,
             names: &[],
             convert: |_| Ok(()),
             finish: |_| Ok(()),

@@ -139,7 +139,7 @@ fn each_quant_costs_what_its_bits_allow() {
     for quant in Quant::ALL {
         let bound = match quant {
             Quant::F32 | Quant::F16 => 1e-5,
-            Quant::Bf16 | Quant::Q8_0 => 1e-3,
+            Quant::Bf16 | Quant::Q8_0 | Quant::Usual => 1e-3,
             Quant::Q5_0 | Quant::Q5_1 => 0.03,
             Quant::Q4_0 | Quant::Q4_1 => 0.12,
         };

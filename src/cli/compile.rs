@@ -74,7 +74,7 @@ pub struct Flags {
     /// The most tokens for an image; larger ones are scaled down [default: the model's usual number, within half the context]
     #[arg(long, value_name = "N", value_parser = positive)]
     image_tokens: Option<usize>,
-    /// The type that safetensors are quantised to [default: Q8_0]
+    /// The type that safetensors are quantised to [default: Q8_0, or F16 for a BERT]
     #[arg(long, value_name = "TYPE")]
     quant: Option<Quant>,
     /// The most of the FFN or expert bytes to keep on the GPUs, from 0 to 1

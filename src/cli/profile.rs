@@ -63,6 +63,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let texts = args.text.iter().map(|path| texts::read(path)).collect::<Result<Vec<_>>>()?;
     let path = resolve(&args, only_merges)?;
     let mut source = args.compile.open(&path, args.load.ctx)?;
+    ensure!(source.model.graph.task.is_generating(), "this model embeds or ranks texts, and needs no profile");
     let copy = args.embed.as_deref().map(|to| start_copy(&source.model, &path, to, &args.output)).transpose()?;
 
     let given = source.profile.take().filter(|_| !args.compile.profile.is_empty());

@@ -32,10 +32,13 @@ const VERSION: u32 = 3;
 pub struct Selection {
     #[serde(default = "first_version")]
     pub version: u32,
-    commit: String,
+    pub commit: String,
     /// The file to open. Without one, the model is the snapshot's folder.
-    entry: Option<String>,
+    pub entry: Option<String>,
     sizes: BTreeMap<String, u64>,
+    /// Whether it has any `mmproj` that its model can use.
+    #[serde(default)]
+    pub sought_encoder: bool,
 }
 
 fn first_version() -> u32 {
@@ -45,7 +48,11 @@ fn first_version() -> u32 {
 impl Selection {
     pub fn new(commit: String, entry: Option<String>, files: &[RemoteFile]) -> Self {
         let sizes = files.iter().map(|file| (file.name.clone(), file.len_bytes)).collect();
-        Self { version: VERSION, commit, entry, sizes }
+        Self { version: VERSION, commit, entry, sizes, sought_encoder: false }
+    }
+
+    pub fn add(&mut self, file: &RemoteFile) {
+        self.sizes.insert(file.name.clone(), file.len_bytes);
     }
 
     pub fn read(record: &Path) -> Option<Self> {
@@ -108,6 +115,12 @@ impl RepoCache {
     pub fn folder_to_complete(&self) -> Option<String> {
         let selection = Selection::read(&self.record).filter(|old| old.version == 2 && old.entry.is_none())?;
         (is_commit(&selection.commit) && selection.is_complete_in(&self.root)).then_some(selection.commit)
+    }
+
+    /// A GGUF model that was fetched without a look for its encoder.
+    pub fn without_encoder(&self) -> Option<Selection> {
+        let selection = Selection::read(&self.record).filter(|old| old.entry.is_some() && !old.sought_encoder)?;
+        (is_commit(&selection.commit) && selection.is_complete_in(&self.root)).then_some(selection)
     }
 
     /// Notes that the selection is complete, and returns its path.
@@ -184,7 +197,7 @@ impl RepoCache {
         format!("cannot write in {}; free some space there, or set HF_HUB_CACHE to another folder", self.root.display())
     }
 
-    fn path_of(&self, selection: &Selection) -> PathBuf {
+    pub fn path_of(&self, selection: &Selection) -> PathBuf {
         let mut path = self.snapshot(&selection.commit);
         path.extend(&selection.entry);
         path

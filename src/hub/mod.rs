@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use models::graph::Graph;
-use models::{Drafter, Model, ModelError, Quant};
+use models::{Drafter, Eyes, Model, ModelError, Quant};
 
 use cache::{RepoCache, Selection};
 use client::{Client, Listing, RemoteFile};
@@ -39,8 +39,6 @@ const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// Lists what `sentence-transformers` does to a model's output. Each step may have a folder with its own config.
 const MODULES: &str = "modules.json";
 const MOST_MODULES: usize = 16;
-/// The families whose repositories keep an encoder of images in an `mmproj` file.
-const SEEING: &[&str] = &["gemma3", "gemma4", "qwen35", "qwen35moe"];
 /// What a safetensors model may have beside its config and weights.
 const SIDE_FILES: &[&str] = &[
     "added_tokens.json",
@@ -87,6 +85,7 @@ pub fn resolve_for(model: &str, purpose: &Purpose) -> Result<PathBuf> {
     let settings = Settings {
         artifacts: purpose.artifacts.map(Path::to_owned),
         wants_safetensors: purpose.wants_safetensors,
+        wants_encoder: !purpose.skips_mmproj,
         ..Settings::from_environment()?
     };
     fetch(&name, &settings, &|client, commit, files| {
@@ -95,7 +94,12 @@ pub fn resolve_for(model: &str, purpose: &Purpose) -> Result<PathBuf> {
         let architecture = outline.graph.architecture.as_str();
         Ok(Companions {
             drafter: !purpose.skips_drafter && Drafter::may_serve(architecture),
-            encoder: !purpose.skips_mmproj && SEEING.contains(&architecture),
+            encoder: settings.wants_encoder && Eyes::may_serve(architecture),
+            finer: match outline.graph.task.is_generating() {
+                true => &[],
+                false if Quant::usual_for(architecture) == Quant::F16 => &["F16", "Q8_0"],
+                false => &["Q8_0"],
+            },
         })
     })
 }
@@ -152,6 +156,11 @@ fn fetch(name: &RepoName, settings: &Settings, vet: Vet) -> Result<PathBuf> {
             }
         }
     }
+    if let Some(selection) = cache.without_encoder().filter(|_| settings.wants_encoder && !settings.offline)
+        && let Err(error) = add_encoder(&Client::new(settings, name), &cache, selection)
+    {
+        eprintln!("Using the cached files of {name}, without any encoder of images that it may have: {error:#}");
+    }
     if let Some(path) = cache.recorded().or_else(|| quant_from_other_tools(name, &cache, settings)) {
         return Ok(path);
     }
@@ -169,7 +178,7 @@ fn fetch(name: &RepoName, settings: &Settings, vet: Vet) -> Result<PathBuf> {
             return Ok(folder);
         }
     };
-    let selection = match listing {
+    let mut selection = match listing {
         Some(listing) => fetch_listed(&client, &cache, listing, name, settings, vet)?,
         // Mirrors may serve files without listing them. A missing or gated repository is also reported from here.
         None if name.quant.is_none() => fetch_folder(&client, &cache, "main")?,
@@ -178,7 +187,22 @@ fn fetch(name: &RepoName, settings: &Settings, vet: Vet) -> Result<PathBuf> {
             return Err(client.not_listed());
         }
     };
+    selection.sought_encoder = settings.wants_encoder;
     cache.record(&selection)
+}
+
+fn add_encoder(client: &Client, cache: &RepoCache, mut selection: Selection) -> Result<()> {
+    let model = Model::open(&cache.path_of(&selection), Quant::default());
+    if model.is_ok_and(|model| Eyes::may_serve(&model.graph.architecture))
+        && let Some((listing, entry)) = client.listing()?.zip(selection.entry.as_ref())
+        && let Some(name) = quants::encoder_for(&listing.files, entry)
+        && let Some(file) = client.describe(&selection.commit, name)?
+    {
+        download::all(client, cache, &selection.commit, std::slice::from_ref(&file))?;
+        selection.add(&file);
+    }
+    selection.sought_encoder = true;
+    cache.record(&selection).map(drop)
 }
 
 fn has_safetensors(files: &[String]) -> bool {

@@ -16,6 +16,8 @@ pub type Vet<'a> = &'a dyn Fn(&Client, &str, &[RemoteFile]) -> Result<Companions
 pub struct Companions {
     pub drafter: bool,
     pub encoder: bool,
+    /// Quants to take in its place, best first, if the user named none.
+    pub finer: &'static [&'static str],
 }
 
 /// The model's parts in order, and then its companions. If no quant can run, the error is that of the nearest.
@@ -31,16 +33,20 @@ pub fn pick(client: &Client, listing: &Listing, name: &RepoName, vet: Vet) -> Re
         let vetted = describe(client, listing, &candidate, name).and_then(|mut files| {
             let unused = || format!("{:?} of {id} is not downloaded", candidate.path);
             let wanted = vet(client, &listing.commit, &files).with_context(unused)?;
+            let offered = |quant: &&str| quants::with_quant(&listing.files, name, quant);
+            if let Some(finer) = wanted.finer.iter().filter(|_| name.quant.is_none()).find_map(offered) {
+                return pick(client, listing, &finer, vet).map(|files| (files, false));
+            }
             let drafter = candidate.drafter(&listing.files).filter(|_| wanted.drafter);
             let encoder = candidate.encoder(&listing.files).filter(|_| wanted.encoder);
             for companion in drafter.into_iter().chain(encoder) {
                 files.push(client.require(&listing.commit, companion)?);
             }
-            Ok(files)
+            Ok((files, name.quant.is_none() && candidate.quant().as_deref() != Some(DEFAULT)))
         });
         match vetted {
-            Ok(files) => {
-                if name.quant.is_none() && candidate.quant().as_deref() != Some(DEFAULT) {
+            Ok((files, is_nearest)) => {
+                if is_nearest {
                     announce(&id, &candidate, &files, &refusals);
                 }
                 return Ok(files);

@@ -167,6 +167,16 @@ pub fn by_preference(files: &[String], name: &RepoName) -> Result<Vec<Vec<Candid
     Ok(all.chunk_by(|a, b| a.quant() == b.quant()).map(<[_]>::to_vec).collect())
 }
 
+/// The name of a repository's one model in this quant, if it has just one.
+pub fn with_quant(files: &[String], name: &RepoName, quant: &str) -> Option<RepoName> {
+    (matching(candidates(files), quant).len() == 1).then(|| RepoName { quant: Some(quant.into()), ..name.clone() })
+}
+
+/// The `mmproj` for the model that starts with this file.
+pub fn encoder_for<'a>(files: &'a [String], entry: &String) -> Option<&'a String> {
+    candidates(std::slice::from_ref(entry)).first()?.encoder(files)
+}
+
 /// A group's one model. Among several, only the user can choose.
 pub fn only(mut group: Vec<Candidate>, name: &RepoName) -> Result<Candidate, NoChoice> {
     if group.len() == 1 {

@@ -23,6 +23,8 @@ pub struct Settings {
     pub artifacts: Option<PathBuf>,
     /// Whether to take safetensors from a repository that also has GGUF files.
     pub wants_safetensors: bool,
+    /// Whether to take the `mmproj` that goes with a GGUF model.
+    pub wants_encoder: bool,
 }
 
 impl Settings {
@@ -71,6 +73,7 @@ impl Settings {
             proxy,
             artifacts: None,
             wants_safetensors: false,
+            wants_encoder: false,
         })
     }
 }

@@ -33,6 +33,10 @@ impl Eyes {
         Self::read(path, tower)?.ok_or_else(|| ModelError::OtherEyes(format!("{path:?} holds none")))
     }
 
+    pub fn may_serve(architecture: &str) -> bool {
+        towers::of(architecture).is_some()
+    }
+
     /// Where a model's encoder may be, the likeliest first: in its own files, and in each `mmproj` of its name nearby.
     pub fn places(path: &Path, architecture: &str) -> Vec<PathBuf> {
         let nearby = path.is_file().then(|| beside(path)).flatten().unwrap_or_default();

@@ -7,7 +7,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::family::{Family, ModelType};
 use crate::graph::{Activation, Placing, Pointwise, ValueId};
-use crate::{ModelError, Result};
+use crate::{ModelError, Quant, Result};
 
 const TYPES: &[ModelType] = &[
     ModelType("bert", "BertModel", "bert"),
@@ -54,6 +54,8 @@ const NAMES: &[(&str, &str)] = &[
 
 pub const FAMILY: Family = Family {
     features: &["attention.causal", "attention.layer_norm_epsilon", "hidden_activation", "pooling_type"],
+    // These models are small, and eight bits already change the order of their ranks.
+    usual_quant: Quant::F16,
     names: NAMES,
     convert,
     ..Family::new(TYPES, build, configure)

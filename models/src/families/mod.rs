@@ -20,7 +20,7 @@ use crate::builder::Builder;
 use crate::checkpoint::{Checkpoint, StoredTensor};
 use crate::family::{Drafting, Family, ModelType};
 use crate::graph::Graph;
-use crate::{Metadata, ModelError, Result};
+use crate::{Metadata, ModelError, Quant, Result};
 
 const ALL: &[Family] = &[
     llama::FAMILY,
@@ -71,6 +71,12 @@ pub fn build(checkpoint: &Checkpoint) -> Result<(Graph, Vec<StoredTensor>)> {
 /// Whether a file beside a model of this architecture may draft for it.
 pub fn takes_drafter(architecture: &str) -> bool {
     find(architecture, |kind| kind.2).is_ok_and(|(family, _)| !matches!(family.drafting, Drafting::Nothing))
+}
+
+impl Quant {
+    pub fn usual_for(architecture: &str) -> Self {
+        find(architecture, |kind| kind.2).map_or(Self::Q8_0, |(family, _)| family.usual_quant)
+    }
 }
 
 /// A model's graph with the checkpoint as its drafter, and that one's tensors. It is a block, an assistant or a whole model.

@@ -46,7 +46,7 @@ pub fn open(folder: &Path, quant: Quant, reading: Reading) -> Result<Checkpoint,
     }
     let (family, &ModelType(model_type, _, architecture)) =
         families::of_model_type(config["model_type"].as_str().unwrap_or_default())?;
-    let mut config = Config::new(config, model_type, architecture);
+    let (mut config, quant) = (Config::new(config, model_type, architecture), quant.or(family.usual_quant));
     let is_class =
         |name: &str| family.types.iter().any(|kind| kind.0 == model_type && name.eq_ignore_ascii_case(kind.1));
     config.check("architectures", |names| names[0].as_str().is_some_and(is_class))?;

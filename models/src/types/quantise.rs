@@ -13,10 +13,12 @@ use crate::ModelError;
 /// A type that safetensors weights can be quantised to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Quant {
+    /// Whichever the model's family prefers.
+    #[default]
+    Usual,
     F32,
     F16,
     Bf16,
-    #[default]
     Q8_0,
     Q5_1,
     Q5_0,
@@ -28,8 +30,12 @@ impl Quant {
     pub const ALL: [Self; 8] =
         [Self::F32, Self::F16, Self::Bf16, Self::Q8_0, Self::Q5_1, Self::Q5_0, Self::Q4_1, Self::Q4_0];
 
+    pub(crate) fn or(self, usual: Self) -> Self {
+        if self == Self::Usual { usual } else { self }
+    }
+
     pub fn weight_type(self) -> &'static WeightType {
-        WeightType::named(&format!("{self:?}")).expect("every quant is named after a weight type")
+        WeightType::named(&format!("{:?}", self.or(Self::Q8_0))).expect("every quant is named after a weight type")
     }
 }
 

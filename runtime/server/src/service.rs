@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use engine::Task;
 use engine::generate::{self, GenerateError, Generator};
 use text::{ChatError, ChatTemplate, Message, Prompt, Role, Sampling, Tokenizer};
 
@@ -124,19 +123,8 @@ impl Service {
         Album::new(self.model.about.images.as_ref())
     }
 
-    pub fn check_generates(&self) -> Result<()> {
-        let (work, route) = match self.model.about.task {
-            Task::Generate => return Ok(()),
-            Task::Rank { .. } => ("ranks documents", "/v1/rerank"),
-            _ => ("gives embeddings", "/v1/embeddings"),
-        };
-        let problem = format!("is {:?}, which {work} and writes no text; name another, or call {route}", self.name());
-        Err(ApiError::about("model", problem))
-    }
-
     /// Settles what the model is shown.
     pub fn prompt(&self, conversation: &mut Conversation) -> Result<Prompt> {
-        self.check_generates()?;
         let (template, Conversation { chat, tool_use, thinking, .. }) = (self.template.as_ref()?, conversation);
         if chat.messages.is_empty() && chat.reply_start.is_empty() {
             return Err(ApiError::invalid("the conversation says nothing; add a message from the user"));

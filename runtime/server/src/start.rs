@@ -32,9 +32,7 @@ pub fn start(service: Arc<Service>, mut job: Job, visit: Arc<Visit>) -> Result<R
     let plan = match job.input {
         Input::Chat(conversation) => plan_chat(&service, *conversation, job.format, job.grammar, &visit)?,
         Input::Prompts(prompts) => {
-            prompts
-                .iter()
-                .try_for_each(|prompt| service.check_generates().and_then(|()| service.check_prompt(prompt)))?;
+            prompts.iter().try_for_each(|prompt| service.check_prompt(prompt))?;
             // Without thinking or tools, this format passes any text through.
             let plain = ReplyFormat::QWEN;
             let shape = Shape {

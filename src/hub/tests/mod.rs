@@ -35,6 +35,7 @@ impl Scene {
             proxy: None,
             artifacts: None,
             wants_safetensors: false,
+            wants_encoder: false,
         };
         Self { hub, settings, cache }
     }

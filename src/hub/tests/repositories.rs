@@ -54,7 +54,7 @@ fn sound() -> Vec<u8> {
 impl Scene {
     fn fetch_vetted(&self, model: &str) -> Result<PathBuf> {
         let name = RepoName::parse(model).unwrap();
-        let all = Companions { drafter: true, encoder: true };
+        let all = Companions { drafter: true, encoder: true, finer: &[] };
         fetch(&name, &self.settings, &|client, commit, files| header::outline(client, commit, files).map(|_| all))
     }
 
@@ -107,6 +107,36 @@ fn an_encoder_comes_only_where_it_is_wanted() {
     let [seeing, blind] = [scene(), scene()];
     assert_eq!(beside(seeing.fetch_vetted(REPO).unwrap()), [false, true]);
     assert_eq!(beside(blind.fetch(REPO).unwrap()), [false, false]);
+}
+
+#[test]
+fn a_model_that_was_fetched_without_its_encoder_gets_it_once_that_is_wanted() {
+    let seeing = Spec { architecture: "qwen35", ..spec() };
+    let seeing = written(&seeing.metadata().unwrap(), &seeing.tensors().unwrap());
+    for (model, sees) in [(seeing, true), (sound(), false)] {
+        let mut scene = Scene::new(&[(GGUF, &model), ("mmproj-F16.gguf", b"a")]);
+        let path = scene.fetch(REPO).unwrap();
+        scene.settings.wants_encoder = true;
+        assert_eq!(scene.fetch(REPO).unwrap(), path);
+        assert_eq!(path.with_file_name("mmproj-F16.gguf").exists(), sees);
+        scene.assert_no_request_for(REPO, &path);
+    }
+}
+
+#[test]
+fn a_finer_quant_is_taken_where_the_model_asks_for_one_and_the_user_names_none() {
+    let wanted = Companions { finer: &["F16", "Q8_0"], ..Companions::default() };
+    for (quants, named, taken) in [
+        (&["Q4_K_M", "Q8_0", "f16"][..], "", "f16"),
+        (&["Q4_K_M", "Q8_0", "BF16"], "", "Q8_0"),
+        (&["Q4_K_M", "Q8_0"], ":Q4_K_M", "Q4_K_M"),
+        (&["Q4_K_M", "Q2_K"], "", "Q4_K_M"),
+    ] {
+        let names = Vec::from_iter(quants.iter().map(|quant| format!("m.{quant}.gguf")));
+        let scene = Scene::new(&Vec::from_iter(names.iter().map(|name| (name.as_str(), name.as_bytes()))));
+        let path = fetch(&RepoName::parse(&format!("{REPO}{named}")).unwrap(), &scene.settings, &|_, _, _| Ok(wanted));
+        assert!(path.unwrap().ends_with(format!("m.{taken}.gguf")));
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::inputs::{Inputs, in_parts};
 use super::{Order, Results};
+use crate::api::ollama::keep_alive;
 use crate::error::Result;
 use crate::fields::Field;
 use crate::job::Stay;
@@ -91,7 +92,7 @@ fn order(
     }
     let each_bytes = service.model.about.dimensions.unwrap_or_default() * NUMBER_BYTES + ITEM_BYTES;
     visit.reply.hold(passages.len() * each_bytes).map_err(in_parts)?;
-    let stay = if may_be_empty { Stay::asked_of_ollama(body)? } else { Stay::Usual };
+    let stay = if may_be_empty { keep_alive::read(&body.get("keep_alive"))? } else { Stay::Usual };
     Ok(Order { passages, stay, write: Box::new(write) })
 }
 

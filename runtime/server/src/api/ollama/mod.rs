@@ -1,6 +1,6 @@
 //! Reads requests to Ollama's API, by giving them the shape that the other APIs have.
 
-mod keep_alive;
+pub mod keep_alive;
 mod models;
 mod wire;
 

@@ -4,11 +4,9 @@ use chrono::{DateTime, SecondsFormat};
 use serde_json::{Value, json};
 use text::{Chat, Message, Role, Thinking};
 
-use super::keep_alive;
 use crate::api::infill::Marks;
 use crate::error::Result;
 use crate::fields::Field;
-use crate::job::Stay;
 use crate::model::About;
 use crate::service::{Service, now};
 use crate::site::{Entry, Site, Work};
@@ -17,12 +15,6 @@ use crate::site::{Entry, Site, Work};
 const API_RELEASE: &str = "0.12.11";
 /// Ollama gives a model that stays for good a date centuries away.
 const FOR_GOOD_SECONDS: u64 = 200 * 365 * 24 * 3600;
-
-impl Stay {
-    pub fn asked_of_ollama(body: &Field) -> Result<Stay> {
-        keep_alive::read(&body.get("keep_alive"))
-    }
-}
 
 pub fn version() -> Value {
     json!({"version": API_RELEASE, "powerinfer": env!("CARGO_PKG_VERSION")})

@@ -6,14 +6,10 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use crate::{Artifact, ArtifactError, Buffer, Section};
+use crate::{Artifact, ArtifactError, Buffer, Section, holds_weights};
 
 pub const CHECKSUMS: &str = "weights.checksums";
 pub const BLOCK_BYTES: usize = system::DIRECT_BYTES;
-
-pub(crate) fn holds_weights(name: &str) -> bool {
-    name.ends_with(".weights")
-}
 
 fn blocks_in(len_bytes: u64) -> usize {
     len_bytes.div_ceil(BLOCK_BYTES as u64) as usize

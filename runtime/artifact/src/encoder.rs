@@ -6,9 +6,8 @@
 use kernels_ir::table::{self, PAGE_TOKENS};
 use serde::{Deserialize, Serialize};
 
-use crate::blocks::holds_weights;
 use crate::check::{CheckError, check_steps};
-use crate::{Action, Buffer, BufferId, Contents, Duty, Encoding, Home, Program, Queue, Slice, Step};
+use crate::{Action, Buffer, BufferId, Contents, Duty, Encoding, Home, Program, Queue, Slice, Step, holds_weights};
 
 /// Spots count rows in 16 bits.
 const MOST_ROWS: usize = u16::MAX as usize;

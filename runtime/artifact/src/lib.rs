@@ -113,3 +113,8 @@ pub enum ArtifactError {
     #[error("{path:?} is damaged: {problem}; copy it again, or recompile the model")]
     Damaged { path: PathBuf, problem: String },
 }
+
+/// Such a section may have any size, and has checksums for its blocks.
+fn holds_weights(name: &str) -> bool {
+    name.ends_with(".weights")
+}

@@ -176,7 +176,9 @@ def make_reading(folder: Path, name: str, settings: dict[str, Any], pooling: str
 
     if name == "NomicBertModel":
         # The settings of the model's makers. The converter needs those of `transformers` beside them.
-        own: dict[str, Any] = dict(n_embd=64, n_layer=3, n_head=4, n_inner=96, n_positions=8192, max_trained_positions=2048)
+        own: dict[str, Any] = dict(
+            n_embd=64, n_layer=3, n_head=4, n_inner=96, n_positions=8192, max_trained_positions=2048
+        )
         own |= dict(activation_function="swiglu", rotary_emb_fraction=1.0, rotary_emb_scale_base=None)
         off = ["causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"]
         own |= dict.fromkeys(off, False) | dict(rotary_emb_base=1000, layer_norm_epsilon=1e-12, type_vocab_size=2)

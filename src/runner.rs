@@ -22,14 +22,19 @@ pub fn load(artifact: &Arc<Artifact>, settings: &Settings) -> Result<Box<dyn Ste
     Ok(Box::new(Engine::load(artifact, settings).map_err(|error| error.to_string())?))
 }
 
+pub fn check_writes(artifact: &Artifact) -> Result<()> {
+    let summary = &artifact.manifest().summary;
+    ensure!(
+        summary.task.is_generating(),
+        "{} writes no text; serve it with `powerinfer up`, and call /v1/embeddings or /v1/rerank",
+        summary.model
+    );
+    Ok(())
+}
+
 impl Runner {
     pub fn start(artifact: Arc<Artifact>, settings: Settings) -> Result<Self> {
-        let summary = &artifact.manifest().summary;
-        ensure!(
-            summary.task.is_generating(),
-            "{} writes no text; serve it with `powerinfer serve`, and call /v1/embeddings or /v1/rerank",
-            summary.model
-        );
+        check_writes(&artifact)?;
         let tokenizer = Arc::new(Tokenizer::new(vocabulary(&artifact)?)?);
         let generator = Generator::start(move || load(&artifact, &settings), tokenizer.clone(), Default::default())?;
         Ok(Self { tokenizer, generator, template: OnceLock::new() })

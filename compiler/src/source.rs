@@ -50,8 +50,11 @@ impl Source {
     /// Takes the first encoder of images that fits, of those that come with the model at `path`.
     pub fn find_eyes(&mut self, path: &Path) {
         let architecture = self.model.graph.architecture.clone();
-        let mut failures = Vec::new();
-        for place in Eyes::places(path, &architecture).into_iter().filter(|_| !Artifact::is_one(path)) {
+        if Artifact::is_one(path) {
+            return;
+        }
+        let (mut failures, [places, passed_over]) = (Vec::new(), Eyes::places(path, &architecture));
+        for place in places {
             match Eyes::find(&place, &architecture)
                 .and_then(|eyes| eyes.map(|eyes| self.model.set_eyes(&eyes)).transpose())
             {
@@ -62,6 +65,11 @@ impl Source {
         }
         for (place, error) in failures {
             tracing::warn!("the model will read no images, since {place:?} cannot be used: {error}");
+        }
+        if let Some(other) = passed_over.first() {
+            tracing::warn!(
+                "the model will read no images, since {other:?} is named for another; if it is this one's, give it to --mmproj"
+            );
         }
     }
 

@@ -78,6 +78,11 @@ pub enum ModelError {
     )]
     OtherEyes(String),
 
+    #[error(
+        "it does not say how an image's tokens turn; compile the model's own GGUF file or folder, and not an artifact"
+    )]
+    NoAxes,
+
     #[error("the model's shape is not supported: {0}; use another model")]
     UnsupportedShape(String),
 

@@ -160,6 +160,7 @@ pub fn run(mut args: Args) -> Result<()> {
         (args.parallel > 1).then_some(args.parallel.max(super::PARALLEL)),
     )?;
     let artifact = Arc::new(Artifact::open(&path)?);
+    crate::runner::check_writes(&artifact)?;
     if let Some(text) = text {
         return reply::run(artifact, text, &args);
     }

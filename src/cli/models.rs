@@ -49,8 +49,11 @@ pub struct Remove {
 pub fn pull(mut args: Pull) -> Result<()> {
     args.compile.ram = args.ram;
     let wish = Wish { flags: &args.compile, context: args.ctx, parallel: args.parallel, is_kept: true };
-    for model in up::expand(&args.models)? {
-        print(report::plain(&up::find_or_compile(&model.to_string_lossy(), &wish)?.0))?;
+    let models = up::expand(&args.models)?;
+    for model in &models {
+        let pulled = up::find_or_compile(&model.to_string_lossy(), &wish);
+        let pulled = if models.len() > 1 { pulled.with_context(|| format!("cannot pull {model:?}")) } else { pulled };
+        print(report::plain(&pulled?.0))?;
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use models::Drafter;
+use models::{Drafter, Eyes};
 use std::cmp::Reverse;
 
 use super::name::RepoName;
@@ -18,9 +18,6 @@ const NEAREST: &[&str] = &[
 
 /// The first words of the names of draft models, which guess tokens for the model beside them.
 const DRAFTERS: &[&str] = &["dflash", "dspark", "eagle3", "mtp"];
-
-/// The types of an encoder of images, best first.
-const ENCODER_TYPES: &[&str] = &["F16", "BF16", "F32", "Q8_0"];
 
 /// Why the list of files yields no model.
 #[derive(Debug, thiserror::Error)]
@@ -92,19 +89,13 @@ impl Candidate {
         ranked.min().map(|(.., file)| file)
     }
 
-    /// The `mmproj` beside it or one folder above: of those most like it in name, the nearest of the best type.
+    /// The `mmproj` beside it or one folder above that the compiler will take.
     pub fn encoder<'a>(&self, files: &'a [String]) -> Option<&'a String> {
-        let words = |stem: &str| -> BTreeSet<String> {
-            stem.split(['-', '.']).filter(|word| quant_of(word).is_none()).map(str::to_ascii_lowercase).collect()
-        };
-        let own = words(self.stem());
         let folders = [self.folder(), self.folder().rsplit_once('/').map_or("", |(above, _)| above)];
         let ranked = files.iter().filter_map(|file| {
             let (folder, name) = file.rsplit_once('/').unwrap_or(("", file));
-            let stem = name.strip_suffix(".gguf").filter(|stem| stem.to_ascii_lowercase().contains("mmproj"))?;
             let distance = folders.iter().position(|&near| near == folder)?;
-            let rank = ENCODER_TYPES.iter().position(|kind| mentions(stem, kind)).unwrap_or(ENCODER_TYPES.len());
-            Some((Reverse(words(stem).intersection(&own).count()), rank, distance, file))
+            Some((Eyes::rank(name, distance, self.stem())?, file))
         });
         ranked.min().map(|(.., file)| file)
     }
@@ -311,9 +302,9 @@ mod tests {
     }
 
     #[test]
-    fn an_encoder_is_chosen_by_its_name_and_then_by_its_type() {
+    fn an_encoder_is_chosen_by_its_name_its_place_and_its_type() {
         let encoder = |files: &[String]| candidates(files)[0].encoder(files).cloned();
-        let best_first = "mmproj-m-f16 mmproj-m-BF16 Q8_0/mmproj-m-F32 m.mmproj-Q8_0 mmproj-m-Q4_0 mmproj-n-F16";
+        let best_first = "Q8_0/mmproj-m-F32 mmproj-m-f16 mmproj-m-BF16 m.mmproj-Q8_0 mmproj-m-Q4_0 mmproj-n-F16";
         let mut files: Vec<String> = listed(best_first).iter().rev().map(|path| format!("{path}.gguf")).collect();
         files.splice(..0, listed("Q8_0/m-Q8_0.gguf old/mmproj-m-F16.gguf mmproj-m-F16.txt"));
         while files.len() > 3 {

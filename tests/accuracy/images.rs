@@ -162,12 +162,9 @@ fn an_artifact_compiles_again_with_its_encoder() {
 }
 
 fn seeing(model: &Path) -> Source {
-    let mut source = Source::open(model, Quant::F32).unwrap_or_else(|error| panic!("{model:?}: {error}"));
-    let architecture = &source.model.graph.architecture;
-    let eyes = models::Eyes::places(model, architecture)
-        .into_iter()
-        .find_map(|place| models::Eyes::find(&place, architecture).unwrap());
-    source.model.set_eyes(&eyes.unwrap()).unwrap_or_else(|error| panic!("{model:?}: {error}"));
+    let mut source = Source::open(model, Quant::F32).unwrap();
+    source.find_eyes(model);
+    assert!(source.model.eyes.is_some(), "{model:?}");
     source
 }
 

@@ -51,7 +51,8 @@ fn an_encoder_is_taken_from_beside_the_model_or_from_its_file_and_stays() {
     assert_eq!(compile("sha256-0123 --target cpu --image-tokens 4 -o bundled.pinfer"), "sha256-0123");
     compile("m.pinfer --migrate -o migrated.pinfer");
     compile("bare.pinfer --target cpu --mmproj mmproj-F16.gguf --image-tokens 4 -o added.pinfer");
-    for artifact in ["bundled.pinfer", "migrated.pinfer", "added.pinfer"] {
+    compile("m.pinfer --target cpu --mmproj mmproj-F16.gguf -o anew.pinfer");
+    for artifact in ["anew.pinfer", "bundled.pinfer", "migrated.pinfer", "added.pinfer"] {
         assert_eq!(rows(&sandbox, artifact, "red.gif"), red, "{artifact}");
     }
     for model in ["m-Q8_0.gguf", "m.pinfer", "sha256-0123"] {
@@ -88,6 +89,8 @@ fn a_wrong_encoder_or_image_is_refused_by_name() {
     ] {
         sandbox.fails(&format!("powerinfer-compile {flags} --target cpu"), phrases);
     }
+    encoder().write(sandbox.path("mmproj-other-F16.gguf")).unwrap();
+    assert!(sandbox.run("powerinfer-compile m-Q8_0.gguf --target cpu --dry-run").2.contains("mmproj-other-F16.gguf"));
     sandbox.succeeds("powerinfer-compile m-Q8_0.gguf --mmproj right.gguf --image-tokens 4 --target cpu -o m.pinfer");
     sandbox.fails("powerinfer logits m.pinfer --tokens 1,320,320,2 --image red.gif", &["red.gif", "4 tokens"]);
     sandbox.fails("powerinfer logits m.pinfer --tokens 320,320,320,320 --image right.gguf", &["right.gguf"]);

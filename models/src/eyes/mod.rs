@@ -1,14 +1,14 @@
-//! Opens the encoder of images for a model, and finds the one that comes with it.
+//! Opens the encoder of images for a model.
 
 mod facts;
+mod nearby;
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::builder::Builder;
 use crate::checkpoint::{Checkpoint, StoredTensor};
-use crate::files::{printable, shared_words};
+use crate::files::printable;
 use crate::gguf::Gguf;
 use crate::graph::Graph;
 use crate::tower::{Facts, Tower};
@@ -35,12 +35,6 @@ impl Eyes {
 
     pub fn may_serve(architecture: &str) -> bool {
         towers::of(architecture).is_some()
-    }
-
-    /// Where a model's encoder may be, the likeliest first: in its own files, and in each `mmproj` of its name nearby.
-    pub fn places(path: &Path, architecture: &str) -> Vec<PathBuf> {
-        let nearby = path.is_file().then(|| beside(path)).flatten().unwrap_or_default();
-        towers::of(architecture).map(|_| [path.into()].into_iter().chain(nearby).collect()).unwrap_or_default()
     }
 
     /// As [`Self::open`], for a place that may hold none.
@@ -111,42 +105,4 @@ fn renamed(name: &str, tower: &Tower) -> String {
         Some(format!("{}.{role}", listed(module.strip_suffix(".linear").unwrap_or(module))?))
     });
     prefix + &listed(name).map(String::from).or(by_module).unwrap_or_else(|| name.into())
-}
-
-/// Repositories keep such files beside the model, or above the folder of a quant. Those most like it in name come first, then
-/// the nearest, and then the most exact of those that are quick to run.
-fn beside(model: &Path) -> Option<Vec<PathBuf>> {
-    let (name, whole) = (model.file_name()?.to_str()?, std::path::absolute(model).ok()?);
-    let files = whole.ancestors().skip(1).take(2).enumerate().flat_map(|(distance, folder)| {
-        folder.read_dir().into_iter().flatten().flatten().map(move |file| (distance, file.path()))
-    });
-    let rank = |(distance, path): (usize, PathBuf)| {
-        let own = path.file_name()?.to_str()?.to_ascii_lowercase();
-        let words = shared_words(&own, &["mmproj", "model"], name).filter(|_| own.contains("mmproj"))?;
-        let kind = ["-f16", ".f16", "bf16", "f32"].iter().take_while(|kind| !own.contains(*kind)).count();
-        Some((Reverse(words), distance, kind, path))
-    };
-    let mut ranked: Vec<_> = files.filter(|(_, path)| *path != whole).filter_map(rank).collect();
-    ranked.sort();
-    Some(ranked.into_iter().map(|(.., path)| path).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_encoder_goes_with_its_own_model_before_one_that_names_none() {
-        let folder = tempfile::tempdir().unwrap();
-        let inner = folder.path().join("Q4_K_M");
-        std::fs::create_dir(&inner).unwrap();
-        let model = inner.join("Qwen3.5-9B-Q4_K_M.gguf");
-        let found = ["Qwen3.5-9B.mmproj-Q8_0.gguf", "mmproj-F16.gguf", "mmproj-model-BF16.gguf"];
-        let others = ["mmproj-Qwen3.5-4B-F16.gguf", "mmproj-gemma-3-4b-it-f16.gguf", "mmproj.txt", "Qwen3.5-9B.gguf"];
-        let paths = found.iter().chain(&others).map(|name| folder.path().join(name));
-        paths.chain([model.clone()]).for_each(|path| std::fs::write(path, "").unwrap());
-        let expected = found.map(|name| folder.path().join(name));
-        assert_eq!(Eyes::places(&model, "qwen35")[1..], expected);
-        assert!(Eyes::places(&model, "llama").is_empty());
-    }
 }

@@ -99,8 +99,7 @@ fn adapt(model: &mut Graph, metadata: &Metadata) -> Result<()> {
     for rotary in model.rotaries[..own].iter_mut().filter(|rotary| rotary.axes.is_empty()) {
         let pairs = rotary.frequencies.len() as i64;
         let Some(sections) = stated.as_deref().or((pairs == USUAL.iter().sum::<i64>()).then_some(&USUAL[..])) else {
-            let lack = "this model does not say how an image's tokens turn, though its own GGUF file or folder may";
-            return Err(ModelError::OtherEyes(lack.into()));
+            return Err(ModelError::NoAxes);
         };
         let axis = |pair: i64| if pair / 3 < sections[pair as usize % 3] { (pair % 3) as u8 } else { Rotary::ALONG };
         rotary.axes = (0..pairs).map(axis).collect();

@@ -5,6 +5,7 @@ mod counting;
 mod delivery;
 mod drafting;
 mod encoding;
+mod loan;
 mod pace;
 mod probes;
 mod reach;

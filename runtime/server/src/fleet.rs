@@ -196,6 +196,31 @@ impl Shared {
         others
     }
 
+    /// Of the loaded models, leaves those whose unloading would help this one to load, with the best first.
+    fn keep_those_in_the_way(&self, loaded: &mut Vec<(usize, Member, Status)>, model: &Model) {
+        let all = || loaded.iter().map(|(_, other, _)| &other.model.about).chain([&model.about]);
+        let bytes = |generates| {
+            all().filter(move |about| about.task.is_generating() == generates).map(|about| about.host_bytes)
+        };
+        // Models that embed or rank count only as far as they pass the RAM that is set aside for them.
+        let excess_bytes = bytes(false).sum::<u64>().saturating_sub(self.room.spare_bytes);
+        let lacks_ram = bytes(true).sum::<u64>() + excess_bytes > self.room.host_bytes;
+        let is_alike = |other: &About| discriminant(&other.task) == discriminant(&model.about.task);
+        let are_too_many = all().filter(|about| is_alike(about)).count() > self.room.most_loaded;
+        let chats_crowd = lacks_ram && excess_bytes == 0 && model.about.task.is_generating() && bytes(true).count() > 1;
+        if are_too_many || chats_crowd {
+            loaded.retain(|(_, other, _)| is_alike(&other.model.about));
+        } else if lacks_ram && excess_bytes > 0 {
+            // Any may leave, but its own kind goes first.
+            loaded.sort_by_key(|(_, other, _)| !is_alike(&other.model.about));
+        } else {
+            loaded.retain(|(_, other, _)| other.model.about.gpu_bytes > 0);
+            if !loaded.is_empty() && !model.parts.lacks_gpu_memory() {
+                loaded.clear();
+            }
+        }
+    }
+
     /// A model that does not fit even alone is loaded all the same, and its own error says what it lacks.
     ///
     /// Returns false if nobody waits for it any more.
@@ -204,25 +229,7 @@ impl Shared {
         loop {
             let mut loaded = self.others(seat);
             loaded.retain(|(index, _, status)| (status.is_loaded || is_busy(status)) && !stuck.contains(index));
-            let all = || loaded.iter().map(|(_, other, _)| &other.model.about).chain([&model.about]);
-            let bytes = |generates| {
-                all().filter(move |about| about.task.is_generating() == generates).map(|about| about.host_bytes)
-            };
-            let excess_bytes = bytes(false).sum::<u64>().saturating_sub(self.room.spare_bytes);
-            let lacks_ram = bytes(true).sum::<u64>() + excess_bytes > self.room.host_bytes;
-            let is_alike = |other: &About| discriminant(&other.task) == discriminant(&model.about.task);
-            if all().filter(|about| is_alike(about)).count() > self.room.most_loaded {
-                loaded.retain(|(_, other, _)| is_alike(&other.model.about));
-            } else if lacks_ram && excess_bytes > 0 {
-                loaded.sort_by_key(|(_, other, _)| !is_alike(&other.model.about));
-            } else if lacks_ram && model.about.task.is_generating() && bytes(true).count() > 1 {
-                loaded.retain(|(_, other, _)| is_alike(&other.model.about));
-            } else {
-                loaded.retain(|(_, other, _)| other.model.about.gpu_bytes > 0);
-                if !loaded.is_empty() && !model.parts.lacks_gpu_memory() {
-                    break;
-                }
-            }
+            self.keep_those_in_the_way(&mut loaded, model);
             let Some((index, leaving, status)) = loaded.first() else { break };
             self.lock().seats[*index].is_open = false;
             if is_busy(status) {

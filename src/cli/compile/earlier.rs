@@ -21,7 +21,8 @@ pub fn keep(earlier: &Summary, flags: &Flags, target: &Target, options: &mut Opt
         options.ram = Some(bytes);
         kept.push(format!("--ram {}", ByteSize(bytes)));
     }
-    if let (None, &Some(tokens), None) = (options.image_tokens, image_tokens, &flags.mmproj) {
+    let drops_encoder = flags.mmproj.as_deref().is_some_and(|path| path == "none");
+    if let (None, &Some(tokens), false) = (options.image_tokens, image_tokens, drops_encoder) {
         options.image_tokens = Some(tokens);
         kept.push(format!("--image-tokens {tokens}"));
     }

@@ -25,10 +25,14 @@ pub fn generates(model: &str) -> Result<bool> {
         return Ok(Artifact::open(Path::new(model)).map_or(true, |own| own.manifest().summary.task.is_generating()));
     }
     let from_header = Cell::new(None);
-    let resolved = Flags::default().resolve_checked(model, Some(&Cache::find()?.make_folder()?), |graph| {
-        from_header.set(Some(graph.task.is_generating()));
-        bail!("its header tells enough")
-    });
+    let resolved = Flags::parse_from(["", "--mmproj", "none"]).resolve_checked(
+        model,
+        Some(&Cache::find()?.make_folder()?),
+        |graph| {
+            from_header.set(Some(graph.task.is_generating()));
+            bail!("its header tells enough")
+        },
+    );
     if let Some(generates) = from_header.get() {
         return Ok(generates);
     }

@@ -1,15 +1,14 @@
-//! Runs a program's encoder: on texts that share a step, or on an image, in memory that it borrows.
+//! Runs a program's encoder: on texts that share a step, or on an image.
 
-use std::ops::Range;
 use std::time::Instant;
 
-use artifact::{BufferId, Duty, Encoding, Slice};
+use artifact::Duty;
 use images::{Optics, Picture};
-use kernels_ir::table::PAGE_TOKENS;
 use kernels_ir::task::{Pooling, Task};
 
-use super::{Engine, Exchange, Part, walk};
-use crate::gpu::{Fill, Place};
+use super::loan::Loan;
+use super::{Engine, Exchange, Part};
+use crate::gpu::Fill;
 use crate::table::{self, Spot};
 use crate::{Passage, Seen, StepError};
 
@@ -95,84 +94,17 @@ impl Engine {
         let (duty, fill) = (encoding.duty.clone(), Fill { rows: rows.len(), capacity: encoding.duty.rows });
         let tables =
             Vec::from_iter(encoding.tables.iter().copied().filter(|(wave, _)| wave * duty.wave_rows < rows.len()));
-        let used = |cache: &Slice| {
-            cache.part(0, cache.len_bytes / (duty.rows / PAGE_TOKENS) as u64 * rows.len().div_ceil(PAGE_TOKENS) as u64)
-        };
-        let lent_pages = Vec::from_iter(encoding.caches.iter().map(used).filter(|&pages| is_lent(encoding, pages)));
-        let borrowed =
-            borrowed(encoding, fill, tables.iter().map(|&(_, table)| table).chain(lent_pages.iter().copied()));
-        let (loan, changing) = (encoding.loan, encoding.changing.clone());
-        let mut run = || {
-            let (read, start) = (|slice: &Slice| self.read(slice.buffer, self.loaded.locate(*slice)), Instant::now());
-            let saved: Vec<Vec<u8>> = changing.iter().map(read).collect::<Result<_, _>>()?;
-            for &pages in &lent_pages {
-                self.gpus.clear(self.place_of(pages.buffer, self.loaded.locate(pages)))?;
-            }
+        let (loan, start) = (Loan::of(encoding, fill, tables.iter().map(|&(_, table)| table)), Instant::now());
+        let outcome = self.borrowing(loan, |engine| {
             for &(wave, table) in &tables {
                 let words = table::of_wave(rows, wave * duty.wave_rows, &duty);
-                self.write(table.buffer, table.offset as usize, &table::to_bytes(&words))?;
+                engine.write(table.buffer, table.offset as usize, &table::to_bytes(&words))?;
             }
-            let outcome = self.run_exchanging(Part::Encoder, [fill; 2], exchange);
-            let ran = start.elapsed();
-            let returned =
-                loan.map_or(Ok(()), |loan| self.give_back(loan.buffer, &borrowed, changing.iter().zip(saved)));
-            tracing::debug!(
-                "encoded {} rows in {ran:?}, and gave memory back in {:?}",
-                rows.len(),
-                start.elapsed() - ran
-            );
-            outcome.and(returned)
-        };
-        run().map_err(StepError::Fault)
+            engine.run_exchanging(Part::Encoder, [fill; 2], exchange)
+        });
+        tracing::debug!("encoded {} rows in {:?}", rows.len(), start.elapsed());
+        outcome.map_err(StepError::Fault)
     }
-
-    /// Loads these ranges of a GPU's weights from the file again, and then what had changed among them.
-    fn give_back<'a>(
-        &mut self,
-        buffer: BufferId,
-        ranges: &[Range<usize>],
-        mut changed: impl Iterator<Item = (&'a Slice, Vec<u8>)>,
-    ) -> Result<(), String> {
-        let places = Vec::from_iter(ranges.iter().map(|range| self.place_of(buffer, range.clone())));
-        let Self { gpus, loaded, pool, .. } = self;
-        let section = loaded.host.loaded_section(loaded.program.buffer(buffer))?;
-        pool.enter(|crew| {
-            places.into_iter().try_for_each(|place| {
-                let bytes = &section[place.range.clone()];
-                gpus.write_many(place, bytes, crew)
-            })
-        })?;
-        changed.try_for_each(|(slice, bytes)| self.write(buffer, slice.offset as usize, &bytes))?;
-        self.gpus.finish(false)?;
-        self.mapped.check_reads().map_err(|error| error.to_string())
-    }
-
-    fn place_of(&self, buffer: BufferId, range: Range<usize>) -> Place {
-        Place { gpu: self.gpu_of(buffer).expect("only a GPU lends"), buffer, range }
-    }
-}
-
-fn is_lent(encoding: &Encoding, slice: Slice) -> bool {
-    encoding.loan.is_some_and(|loan| loan.overlaps(slice))
-}
-
-/// The bytes of the loan that a step of so many rows uses: these, and what its steps name beside the pages.
-fn borrowed(encoding: &Encoding, fill: Fill, more: impl Iterator<Item = Slice>) -> Vec<Range<usize>> {
-    let steps =
-        walk::due(&encoding.steps, &[0], fill, encoding.duty.wave_rows, true).filter(|_| encoding.loan.is_some());
-    let named = steps.flat_map(|(step, _)| step.action.slices());
-    let named = named.filter(|&slice| !encoding.caches.iter().any(|cache| cache.overlaps(slice)));
-    let lent = named.chain(more).filter(|&slice| is_lent(encoding, slice));
-    let mut ranges = Vec::from_iter(
-        lent.map(|slice| slice.offset as usize..(slice.offset + slice.len_bytes).next_multiple_of(256) as usize),
-    );
-    ranges.sort_unstable_by_key(|range| range.start);
-    ranges.dedup_by(|next, range| {
-        let touches = next.start <= range.end;
-        range.end = if touches { range.end.max(next.end) } else { range.end };
-        touches
-    });
-    ranges
 }
 
 fn write_patch(picture: &Picture, optics: &Optics, [y, x]: [usize; 2], out: &mut [f32]) {

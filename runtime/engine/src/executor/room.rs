@@ -21,7 +21,9 @@ pub struct Needs {
 pub(super) fn wanted(program: &Program, settings: &Settings) -> Result<(usize, Capacity), LoadError> {
     let most = program.max_context;
     let context = settings.context.unwrap_or(program.capacity.tokens().min(most));
-    if !(1..=most).contains(&context) {
+    if !(1..=most).contains(&context) && program.schedules.is_empty() {
+        return Err(LoadError::Setting(format!("this model reads 1 to {most} tokens, not {context}; change --ctx")));
+    } else if !(1..=most).contains(&context) {
         return Err(LoadError::Setting(format!(
             "this model's context is 1 to {most} tokens, not {context}; change --ctx, or ask \
              powerinfer-compile for it, which says whether --yarn can reach it"

@@ -13,6 +13,7 @@ use crate::{tokenizer, wait_until};
 
 const CONTEXT: usize = 20;
 const FULL_ROWS: usize = 8;
+const OVERFLOWING: u32 = 77;
 
 #[derive(Default)]
 struct Log {
@@ -44,6 +45,9 @@ impl Stepper for Encoder {
     fn embed(&mut self, passages: &[&Passage]) -> Result<Vec<Vec<f32>>, StepError> {
         self.0.steps.lock().unwrap().push(passages.iter().map(|passage| passage.tokens[0]).collect());
         drop(self.0.gate.lock());
+        if passages.iter().any(|passage| passage.tokens[0] == OVERFLOWING) {
+            return Err(StepError::Refused("its result is not finite".into()));
+        }
         let vector = |passage: &&Passage| passage.tokens.iter().map(|&token| token as f32).collect();
         self.0.error.lock().unwrap().take().map_or(Ok(passages.iter().map(vector).collect()), Err)
     }
@@ -122,6 +126,19 @@ fn the_model_is_loaded_again_after_a_fault_or_a_rest_but_not_after_a_refusal() {
     wait_until(|| !generator.status().is_loaded);
     assert_eq!(generator.embed(texts(&[(4, 1)])).unwrap(), [[4.0]]);
     assert_eq!(log.loads.load(Ordering::SeqCst), 3);
+}
+
+#[test]
+fn a_text_that_is_refused_fails_only_its_own_request() {
+    let (generator, log) = start(Options::default());
+    let gate = log.gate.lock().unwrap();
+    let _first = submit(&generator, &[(1, 8)]);
+    wait_until(|| !log.steps().is_empty());
+    let [bad, good] = [OVERFLOWING, 2].map(|token| submit(&generator, &[(token, 1)]));
+    drop(gate);
+    assert!(bad.1.recv().unwrap().is_err());
+    assert_eq!(good.1.recv().unwrap().unwrap(), [[2.0]]);
+    assert_eq!(log.steps()[1], [OVERFLOWING, 2]);
 }
 
 #[test]

@@ -94,6 +94,7 @@ fn message(field: &Field, album: &mut Album) -> Result<Message> {
     };
     field.get("function_call").refuse("send it in `tool_calls`")?;
     let role = content::role(&field.get("role"))?;
+    field.get("images").refuse("put each in `content`, as a part of the type image_url")?;
     Ok(Message {
         role,
         name: field.get("name").string()?.map(String::from),

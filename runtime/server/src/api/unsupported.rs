@@ -48,7 +48,7 @@ const OTHERS: &[(&[&str], &str)] = &[
     ),
     (&["chat_template"], "start the server with --chat-template"),
     (&["documents", "prompt_embeds"], "put the text in a message"),
-    (&["images", "multimodal_data"], "put the images in a chat's message"),
+    (&["image_data", "images", "multimodal_data"], "put the images in a chat's message"),
     (&["lora", "lora_path", "lora_request"], "merge the adapter into its model"),
     (&["options"], "give the options beside `model`"),
     (&["prompt_logprobs"], "use `echo` and `logprobs` in /v1/completions"),

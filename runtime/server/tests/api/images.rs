@@ -158,6 +158,15 @@ fn a_model_without_an_encoder_names_the_remedy_and_leaves_a_tools_image_out() {
 }
 
 #[test]
+fn an_image_in_another_api_s_form_is_refused_and_not_dropped() {
+    let (_server, clients) = start_all(vec![about("m")], &vocabulary(&[]), 1, Options::default());
+    let chat = json!({"messages": [{"role": "user", "content": "a", "images": ["AAAA"]}]});
+    assert!(refusal(&clients[0], CHAT, &chat).contains("image_url"));
+    let text = json!({"prompt": "a", "image_data": [{"id": 1, "data": "AAAA"}]});
+    assert!(refusal(&clients[0], "/completion", &text).contains("chat's message"));
+}
+
+#[test]
 fn a_model_that_embeds_is_not_asked_for_text() {
     let about = About { task: Task::Embed(engine::Pooling::Mean), ..about("vectors") };
     let (_server, clients) = start_all(vec![about], &vocabulary(&[]), 1, Options::default());

@@ -50,6 +50,10 @@ impl Batch {
         let mut results = match outcome {
             Ok(results) if results.len() == passages.len() => results.into_iter(),
             Ok(_) => return Err(StepError::Fault("a step did not give one result for each text".into())),
+            // One request's text must not fail another's.
+            Err(StepError::Refused(_)) if members.len() > 1 => {
+                return members.chunks_mut(1).try_for_each(|alone| self.embed(alone));
+            }
             Err(StepError::Refused(why)) => {
                 members.iter().for_each(|bulk| bulk.answer.give(Err(GenerateError::Refused(why.clone()))));
                 return Ok(());

@@ -51,7 +51,9 @@ impl<'a> Inputs<'a> {
             visit,
             frame: service.tokenizer.frame(),
             limit: stated.and_then(|count| usize::try_from(count).ok()).unwrap_or(context),
-            may_cut: body.first(&["truncate", "truncation"]).boolean()? == Some(true) || stated.is_some(),
+            may_cut: body.first(&["truncate", "truncation"]).boolean()? == Some(true)
+                || stated.is_some()
+                || body.get("max_tokens_per_doc").exists(),
         })
     }
 

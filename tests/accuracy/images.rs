@@ -1,8 +1,10 @@
 //! Models that read images, against the reference, and that against `transformers`.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
 
 use compiler::{Source, Split};
+use engine::generate::{self, Event, Generator, Request};
 use engine::{Engine, Settings, Shown, StepError, Stepper};
 use images::Picture;
 use models::synthetic::Spec;
@@ -10,11 +12,13 @@ use models::synthetic::encoders::{Floats, eyes};
 use models::{Eyes, Model, Quant, reference};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
+use text::Sampling;
 
 use crate::embedding::distance;
 use crate::fixtures::{Stored, path};
 use crate::rig::{BOUND, Divergence, Subject, Way, cpu_paths, generate, on, open, random_tokens, real_gpu, simulated};
 use crate::vulkan::software;
+use crate::windows::with_rings;
 
 /// Each with the position of its first token.
 type Placed = Vec<(usize, Picture)>;
@@ -220,6 +224,44 @@ fn an_image_s_tokens_see_each_other_in_gemma_s_fixture() {
             matches!(engine.logits_of(0, &[1; 50]), Err(StepError::Refused(why)) if why.contains("the encoder made"))
         );
     });
+}
+
+/// The first image lies across the end of a chunk, and the windows are rings, which cannot be rewound far.
+#[test]
+#[ignore = "needs the fixtures"]
+fn a_chat_with_gemma_s_fixture_reuses_only_what_it_shares() {
+    let source = gemma();
+    let (artifact, (_, noise)) = (with_rings(on("cpu")).compile(&source), conversation(&source.model, &[[6, 6]; 2]));
+    let mut fresh = Engine::load(&artifact, &cpu_paths()[0]).unwrap();
+    let load = move || Ok(Box::new(Engine::load(&artifact, &cpu_paths()[0]).unwrap()) as Box<dyn Stepper>);
+    let generator = Generator::start(load, Arc::new(source.tokenizer().unwrap()), Default::default()).unwrap();
+    let text = random_tokens(640, 250, 4);
+    // The prompt's length, its images, and how much of it may come from the cache.
+    for (len, shown, shared) in
+        [(610, [0, 1], 0..=0), (640, [0, 1], 590..=610), (610, [0, 0], 0..=550), (610, [1, 0], 0..=495)]
+    {
+        let placed: Placed = [495, 550].into_iter().zip(shown.map(|index| noise[index].1.clone())).collect();
+        fresh.show_alone(&placed).unwrap();
+        let logits = fresh.logits_in_steps(&text[..len], 512).unwrap().pop().unwrap();
+        let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+        let expected = -logits.iter().map(|logit| (logit - largest).exp()).sum::<f32>().ln();
+
+        let place = |(start, picture): (usize, Picture)| generate::Placed {
+            positions: start..start + 36,
+            picture: picture.into(),
+        };
+        let sampling = Sampling { temperature: 0.0, logprobs: Some(0), ..Sampling::default() };
+        let request = Request::new(text[..len].into(), sampling, 1);
+        let request = Request { images: placed.into_iter().map(place).collect(), ignore_end: true, ..request };
+        let (sender, events) = mpsc::channel();
+        let _tickets = generator.submit(vec![request], move |_, event| drop(sender.send(event))).unwrap();
+        let [Event::Started { cached_tokens }, Event::Token(sampled), ..] = &Vec::from_iter(events)[..] else {
+            panic!("there is no reply")
+        };
+        let found = sampled.logprobs.as_ref().unwrap().chosen;
+        assert!(shared.contains(cached_tokens), "{shown:?}: {cached_tokens}");
+        assert!((found - expected).abs() < 1e-3, "{shown:?}: {found}, and not {expected}");
+    }
 }
 
 #[test]

@@ -114,9 +114,9 @@ fn a_model_that_embeds_is_refused_wherever_text_is_written() {
         " eval bert.pinfer --text text",
         " profile bert.gguf --text text -o bert.profile",
         " inspect bert.pinfer --html plan.html",
-        "-compile bert.gguf --target cpu --draft model.gguf",
-        "-compile model.gguf --target cpu --draft bert.gguf",
     ] {
         sandbox.fails(&format!("powerinfer{line}"), &["embed"]);
     }
+    sandbox.fails("powerinfer-compile bert.gguf --target cpu --draft model.gguf", &["an encoder with a drafter"]);
+    sandbox.fails("powerinfer-compile model.gguf --target cpu --draft bert.gguf", &["bert"]);
 }

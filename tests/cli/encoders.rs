@@ -118,5 +118,5 @@ fn a_model_that_embeds_is_refused_wherever_text_is_written() {
         sandbox.fails(&format!("powerinfer{line}"), &["embed"]);
     }
     sandbox.fails("powerinfer-compile bert.gguf --target cpu --draft model.gguf", &["an encoder with a drafter"]);
-    sandbox.fails("powerinfer-compile model.gguf --target cpu --draft bert.gguf", &["bert"]);
+    sandbox.fails("powerinfer-compile model.gguf --target cpu --draft bert.gguf", &["an encoder"]);
 }

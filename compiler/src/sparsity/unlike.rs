@@ -6,7 +6,7 @@ use crate::{CompileError, Source};
 
 /// A model knows a licence by heart, and such text is the first to suffer.
 const TEXTS: [(&str, &str); 3] = [
-    ("licence", include_str!("../../../LICENSE-APACHE")),
+    ("licence", include_str!("../../LICENSE-APACHE")),
     ("code", include_str!("unlike/code.txt")),
     ("conversation", include_str!("unlike/talk.txt")),
 ];

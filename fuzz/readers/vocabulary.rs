@@ -14,9 +14,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let pairs = Vocabulary { kind: TokenizerKind::ByteBpe, pre_tokenizer, merges, ..both };
     let kind = TokenizerKind::LetterBpe;
     let letters = Vocabulary { kind, suppressed: vec![3], stripping: vec![1], ..pairs.clone() };
-    let [words, unigrams] =
-        [TokenizerKind::WordPiece, TokenizerKind::Unigram].map(|kind| Vocabulary { kind, ..pieces.clone() });
-    [pieces, pairs, letters, words, unigrams].iter().map(Vocabulary::to_bytes).collect()
+    vec![pieces.to_bytes(), pairs.to_bytes(), letters.to_bytes()]
 }
 
 pub fn read(input: &[u8]) -> Outcome {

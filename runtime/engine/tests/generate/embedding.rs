@@ -13,7 +13,7 @@ use crate::{tokenizer, wait_until};
 
 const CONTEXT: usize = 20;
 const FULL_ROWS: usize = 8;
-const OVERFLOWING: u32 = 77;
+const OVERFLOWING: u32 = 17;
 
 #[derive(Default)]
 struct Log {

@@ -10,8 +10,12 @@ use crate::{Card, PREFILL_ROWS};
 const EXPERT_ROWS: f64 = 24.0;
 /// What a kernel costs beyond its work, where the host launches each.
 const LAUNCH_SECONDS: f64 = 6e-6;
-/// A processor takes one head of a scan at a time, and updates this many floats of its state in a second.
-const SCAN_RATE: f64 = 21e9;
+/// A workgroup of a scan takes up to this many floats of a head's state.
+const STRIP_FLOATS: usize = 8192;
+/// A processor updates this many of them in a second.
+const SCAN_RATE: f64 = 30e9;
+/// A workgroup that has its processor to itself mostly waits, and takes as long as this many.
+const LEAST_STRIPS: f64 = 1.8;
 /// A stage's kernels move about this many rows of f32 for each of its own.
 const ROWS_MOVED: f64 = 12.0;
 /// What a processor does under Vulkan, of what it does with the same kernels under CUDA.
@@ -67,7 +71,8 @@ impl Card {
             Context::Nothing => 0.0,
             Context::Attention { .. } => share * count * units.attention_products(position) / rates.attention,
             Context::Scan { heads, floats } => {
-                (share * heads as f64 / self.processors as f64).ceil() * count * floats as f64 / SCAN_RATE
+                let strips = share * (heads * floats.div_ceil(STRIP_FLOATS)) as f64 / self.processors as f64;
+                strips.ceil().max(LEAST_STRIPS) * count * floats.min(STRIP_FLOATS) as f64 / SCAN_RATE
             }
         };
         let (memory, launches) = (self.memory_gbps * 1e9, units.launches * rows.div_ceil(PREFILL_ROWS));

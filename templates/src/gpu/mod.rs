@@ -99,7 +99,7 @@ impl Gpu {
     }
 
     pub fn delta_net(&self, op: &ops::DeltaNet) -> Vec<Kernel> {
-        vec![delta_net::delta_net(self, op)]
+        delta_net::kernels(self, op)
     }
 
     pub fn hadamard(&self, op: &ops::Hadamard) -> Vec<Kernel> {

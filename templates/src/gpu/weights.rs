@@ -75,17 +75,15 @@ impl<'k> Span<'k> {
         (self.block + field.offset + self.index * field.span_bytes() + line * LINE_BYTES + self.first_row * 4).ints()
     }
 
-    /// All eight quads of the rows, as unsigned bytes.
-    fn quads<const ROWS: usize>(&self) -> [[Int<'k>; ROWS]; 8] {
-        let lines = |field: Field| (0..field.bits).map(|line| self.line::<ROWS>(field, self.k.int(line))).collect();
-        let fields: Vec<(Field, Vec<_>)> = self.coding.planes().fields().map(|field| (field, lines(field))).collect();
+    /// All eight quads of the rows, as unsigned bytes, from the lines of each field.
+    fn quads<const ROWS: usize>(&self, fields: &[Vec<Int<'k>>]) -> [[Int<'k>; ROWS]; 8] {
         from_fn(|quad| {
             from_fn(|row| {
                 join(
                     self.coding,
-                    fields.iter().map(|(field, lines)| {
+                    self.coding.planes().fields().zip(fields).map(|(field, lines)| {
                         let (line, position) = field.locate(quad);
-                        (*field, lines[line][row], position)
+                        (field, lines[line * ROWS + row], position)
                     }),
                 )
             })
@@ -129,21 +127,38 @@ impl<'k> Span<'k> {
         self.coding.codebook().map(|book| codebook::load::<ROWS>(book, self.block, self.index, self.first_row))
     }
 
-    /// The rows' quads, and each group's scalings.
-    pub fn unpack<const ROWS: usize>(&self) -> ([[Int<'k>; ROWS]; 8], Vec<[Scaling<'k>; ROWS]>) {
-        let block = self.block_words::<ROWS>();
-        let Some((book, words)) = self.coding.codebook().zip(self.point_words::<ROWS>()) else {
-            let groups = self.group_words::<ROWS>();
-            return (self.quads(), scalings(self.coding, &block, &groups, self.factors()));
+    /// The words of the block. Then come those of any points, or else of the groups and of each field.
+    pub fn load<const ROWS: usize>(&self) -> Vec<Vec<Int<'k>>> {
+        let mut words = vec![self.block_words::<ROWS>()];
+        if let Some(points) = self.point_words::<ROWS>() {
+            words.push(points);
+            return words;
+        }
+        let lines =
+            |field: Field| (0..field.bits).flat_map(|line| self.line::<ROWS>(field, self.k.int(line))).collect();
+        // Whole words, since a device that loads no less would wait here to take them apart.
+        words.push(Self { first_row: self.first_row / 4 * 4, ..*self }.group_words::<4>());
+        words.extend(self.coding.planes().fields().map(lines));
+        words
+    }
+
+    /// The rows' quads, and each group's scalings, from what [`Self::load`] gave.
+    pub fn unpack<const ROWS: usize>(
+        &self,
+        words: &[Vec<Int<'k>>],
+    ) -> ([[Int<'k>; ROWS]; 8], Vec<[Scaling<'k>; ROWS]>) {
+        let Some(book) = self.coding.codebook() else {
+            let groups = Vec::from_iter(words[1].iter().map(|&word| word >> (self.first_row % 4 * 8)));
+            return (self.quads(&words[2..]), scalings(self.coding, &words[0], &groups, self.factors()));
         };
-        let points = codebook::Span::of_rows(book, &words, self.index);
+        let points = codebook::Span::of_rows(book, &words[1], self.index);
         let rows = points.map(|points| points.quads(self.k));
-        (from_fn(|quad| from_fn(|row| rows[row][quad])), point_scalings(self.coding, &block, &points))
+        (from_fn(|quad| from_fn(|row| rows[row][quad])), point_scalings(self.coding, &words[0], &points))
     }
 
     /// Adds the products of four rows with each of the activations' `records`.
     pub fn multiply(&self, records: impl Iterator<Item = Pointer<'k>>, sums: &[Sums<'k>]) {
-        let (quads, scalings) = self.unpack::<4>();
+        let (quads, scalings) = self.unpack::<4>(&self.load::<4>());
         let group_quads = 8 / scalings.len();
         for (record, sums) in records.zip(sums) {
             let (x, (x_scale, x_sums)) = (codes(record), scale_and_sums(record, scalings.len()));
@@ -206,23 +221,29 @@ pub(super) fn widened(float: FloatType, word: Int<'_>) -> [Float<'_>; 2] {
     }
 }
 
-/// Adds the products of four rows and four columns of float weights with each of the activations at `inputs`.
-pub(super) fn multiply_floats<'k>(
+/// Four columns of four rows of float weights.
+pub(super) fn float_columns<'k>(
     float: FloatType,
     tile: Pointer<'k>,
     quad: Int<'k>,
     first_row: Int<'k>,
-    inputs: impl Iterator<Item = Pointer<'k>>,
-    sums: &[Sums<'k>],
-) {
-    let columns: [[Float<'k>; 4]; 4] = from_fn(|col| {
+) -> [[Float<'k>; 4]; 4] {
+    from_fn(|col| {
         let at = tile + ((quad * 4 + col) * TILE_ROWS + first_row) * float.bytes();
         if float == FloatType::F32 {
             return at.floats();
         }
         let pairs = at.ints::<2>().map(|word| widened(float, word));
         from_fn(|row| pairs[row / 2][row % 2])
-    });
+    })
+}
+
+/// Adds their products with each of the activations at `inputs`.
+pub(super) fn multiply_floats<'k>(
+    columns: [[Float<'k>; 4]; 4],
+    inputs: impl Iterator<Item = Pointer<'k>>,
+    sums: &[Sums<'k>],
+) {
     for (input, sums) in inputs.zip(sums) {
         let x = input.floats::<4>();
         for row in 0..4 {

@@ -31,14 +31,14 @@ fn kernel(
     (name, layouts, blocks): (&str, &[Layout], usize),
     each: impl for<'k> FnOnce(&'k Builder, &Block<'k>, Pointer<'k>, &dyn Fn(Int<'k>) -> Int<'k>),
 ) -> Kernel {
-    /// Workgroups that share a task's list. Most lists are short, and more would only start and end.
-    const STRIDE: usize = 4;
+    // Workgroups that share a task's list, so that a long one fills the card. Most are short, and more would only start and end.
+    let sharing = (2 * gpu.processors).div_ceil(blocks).min(4);
     // Plain threads pass over the rows that a block lacks, so theirs may be larger.
     let usual_rows = op.pairs() / op.bank.experts * if gpu.has_mma_for(layouts.iter().copied()) { 1 } else { 2 };
     let rows = usual_rows.next_power_of_two().clamp(16, gpu.most_block_rows());
-    let k = gpu.kernel(op.name(name, layouts), [STRIDE, blocks, op.slots], Block::THREADS);
+    let k = gpu.kernel(op.name(name, layouts), [sharing, blocks, op.slots], Block::THREADS);
     let (members, count) = task(&k, op);
-    k.repeat(k.workgroup(0) * rows, count, STRIDE * rows, |first_row| {
+    k.repeat(k.workgroup(0) * rows, count, sharing * rows, |first_row| {
         let block = Block::new(&k, gpu, layouts, rows, count - first_row);
         each(&k, &block, op.weights(&k, k.workgroup(2)), &|row| members.at(first_row + row).int());
     });

@@ -6,6 +6,7 @@
 
 mod halves;
 mod plain;
+mod unit;
 
 use kernels_ir::layout::{Layout, TILE_ROWS, padded};
 use kernels_ir::{Builder, Int, Kernel, Pointer};

@@ -10,7 +10,7 @@ use kernels_ir::{Builder, Float, Int, Pointer};
 use crate::ops::Pick;
 
 /// Logits that a thread loads before it compares any.
-const UNROLLED: usize = 8;
+const UNROLLED: usize = 16;
 /// Below any logit, and far from overflow when it is scaled.
 const LOWEST: f32 = -1e30;
 /// A candidate that weighs less than this beside the likeliest is never drawn.

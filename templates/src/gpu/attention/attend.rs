@@ -125,7 +125,7 @@ impl<'k> Queries<'k, '_> {
         }
         let lanes = (THREADS / count.next_power_of_two()).min(k.shape().subgroup as usize).min(STRETCH / 4);
         let softmax = Softmax { lanes, query: k.thread() / lanes, largest: k.variable(HIDDEN), total: k.variable(0.0) };
-        let mixes = self.share(plan.channels, 1 << (4 * THREADS / plan.channels).clamp(1, self.teams).ilog2());
+        let mixes = self.share(plan.channels, 1 << (4 * THREADS / plan.channels).clamp(1, self.teams).ilog2(), 1);
 
         k.repeat(self.base + part * STRETCH, last.position + 1, plan.parts * STRETCH, |start| {
             k.barrier();
@@ -152,11 +152,11 @@ impl<'k> Queries<'k, '_> {
         }
     }
 
-    /// Each team takes all of so many items, for its own queries.
-    fn share(&self, items: usize, teams: usize) -> Share<'k> {
+    /// Each team takes all of so many items, for its own queries. So many `sharing` adjacent threads have the same items.
+    fn share(&self, items: usize, teams: usize, sharing: usize) -> Share<'k> {
         let (k, lanes, queries) = (self.k, THREADS / teams, self.count / teams);
         let (lane, team) = if teams == 1 { (k.thread(), k.int(0)) } else { (k.thread() % lanes, k.thread() / lanes) };
-        let items: Vec<_> = (0..items).step_by(lanes).map(|first| lane + first).collect();
+        let items: Vec<_> = (0..items).step_by(lanes / sharing).map(|first| lane / sharing + first).collect();
         let sums = (0..queries).map(|_| items.iter().map(|_| k.variable(0.0)).collect()).collect();
         Share { items, first_query: team * queries, sums }
     }
@@ -189,17 +189,24 @@ impl<'k> Queries<'k, '_> {
     }
 
     fn score(&self, start: Int<'k>) {
-        let (k, plan, share) = (self.k, self.plan, self.share(STRETCH, self.teams));
-        let place = |item: Int<'k>| match plan.op.chosen {
-            Some(_) => plan.op.chosen_place(self.last, start + item),
-            None => (plan.op.page_of(self.last, (start + item).min(self.last.position)), k.thread() % PAGE_TOKENS),
+        let (k, plan, all) = (self.k, self.plan, self.plan.channels / self.plan.per_load);
+        // Where a team would have few queries for each key that it widens, teams join, and their threads divide the channels.
+        let most_queries = (k.shape().subgroup as usize / 4).min(8);
+        let suits = |&sharing: &usize| {
+            sharing <= self.teams && self.count * sharing <= most_queries * self.teams && all.is_multiple_of(sharing)
         };
-        let pages = Vec::from_iter(share.items.iter().copied().map(place));
+        let sharing = [4, 2].into_iter().find(suits).unwrap_or(1);
+        let (share, all, own) =
+            (self.share(STRETCH, self.teams / sharing, sharing), all / sharing, k.thread() % sharing);
+        let place = |item: Int<'k>, slot: Int<'k>| match plan.op.chosen {
+            Some(_) => plan.op.chosen_place(self.last, start + item),
+            None => (plan.op.page_of(self.last, (start + item).min(self.last.position)), slot),
+        };
+        let pages = Vec::from_iter(share.items.iter().map(|&item| place(item, k.thread() / sharing % PAGE_TOKENS)));
         if let Some(shared) = self.value_scales {
-            let (page, slot) = place(k.thread());
+            let (page, slot) = place(k.thread(), k.thread() % PAGE_TOKENS);
             shared.at(k.thread()).set_float(plan.value_scale(k, page, self.kv_head, slot).float());
         }
-        let all = plan.channels / plan.per_load;
         let unroll = self.in_flight(&share, all);
         k.repeat(0, all, unroll, |first| {
             let load = |(page, slot): (Int<'k>, Int<'k>), index: Int<'k>| {
@@ -208,15 +215,19 @@ impl<'k> Queries<'k, '_> {
                 let words = (plan.keys(k, page, self.kv_head) + slot * 16 + index * (PAGE_TOKENS * 16)).ints();
                 (words, self.value_scales.map(scale))
             };
-            let loads = |next: usize| Vec::from_iter(pages.iter().map(|&page| load(page, first + next)));
+            let index = |next: usize| first * sharing + own + next * sharing;
+            let loads = |next: usize| Vec::from_iter(pages.iter().map(|&page| load(page, index(next))));
             for (next, loads) in Vec::from_iter((0..unroll).map(loads)).iter().enumerate() {
-                self.add_dots(&share, loads, self.vectors.at((first + next) * plan.per_load), plan.channels);
+                self.add_dots(&share, loads, self.vectors.at(index(next) * plan.per_load), plan.channels);
             }
         });
         for (next, sums) in share.sums.iter().enumerate() {
-            for (&item, sum) in share.items.iter().zip(sums) {
-                self.scores.at((share.first_query + next) * STRETCH + item).set_float(sum.get());
-            }
+            let scores = Vec::from_iter(sums.iter().map(|sum| across(sum.get(), 1, sharing, |a, b| a + b)));
+            k.when(own.equals(0), || {
+                for (&item, score) in share.items.iter().zip(scores) {
+                    self.scores.at((share.first_query + next) * STRETCH + item).set_float(score);
+                }
+            });
         }
     }
 

@@ -35,6 +35,13 @@ fn address_in(buffer: Option<(u64, usize)>, id: BufferId, range: &Range<usize>) 
     inside.map(|(start, _)| start + range.start as u64).ok_or_else(|| format!("buffer {} is out of reach", id.0))
 }
 
+/// Whether the host should read a gather's list and have the copy engine move the items, which leaves all the processors to the
+/// kernels. The wait for the list is lost in a long chunk, unless it keeps the host from giving another GPU its work.
+fn suits_copy_engine(loaded: &Loaded, action: &Action, fill: Fill) -> bool {
+    let is_long = loaded.program.phases().1.iter().skip(1).any(|schedule| schedule.rows == fill.capacity);
+    matches!(action, Action::Gather { .. }) && is_long && loaded.program.gpus.len() == 1
+}
+
 pub(super) struct Device {
     pub context: Arc<Context>,
     pub free_before: u64,
@@ -108,14 +115,14 @@ impl Device {
             free_before,
             index,
             compute,
-            link: Stream::new(&context)?,
+            link: Stream::urgent(&context)?,
             events: (0..flags).map(|_| Event::new(&context)).collect::<Result<_>>()?,
             context,
             reachable,
             kernels,
             signal: signal?,
             copy: copy?,
-            gather: gather?,
+            gather: gather?.leaving_shared_memory()?,
             gather_blocks: card.processors.min(GATHER_BLOCKS) as u32,
             passage: RefCell::default(),
             lists: RefCell::default(),
@@ -177,7 +184,7 @@ impl Device {
 
     /// Queues a kernel, a copy or a gather of a checked schedule. A graph has no `crew`.
     pub fn work(&self, loaded: &Loaded, lane: Lane, action: &Action, fill: Fill, crew: Option<&Crew<'_>>) -> Result {
-        if self.needs_host(loaded, action) {
+        if self.needs_host(loaded, action) || suits_copy_engine(loaded, action, fill) {
             return self.carry(loaded, lane, action, crew.ok_or("a graph cannot read weights that are not pinned")?);
         }
         let stream = self.stream(lane);
@@ -219,7 +226,7 @@ impl Device {
         }
     }
 
-    /// Has the host do a copy or a gather of weights that are not all pinned in place.
+    /// Has the host direct a copy or a gather of weights, and stage those that are not pinned.
     fn carry(&self, loaded: &Loaded, lane: Lane, action: &Action, crew: &Crew<'_>) -> Result {
         let (from, item_bytes, (items, targets)) = match *action {
             Action::Gather { list, from, to, item_bytes, .. } => {

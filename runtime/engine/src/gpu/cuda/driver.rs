@@ -156,6 +156,16 @@ pub(super) struct Function(sys::CUfunction);
 // SAFETY: the driver API is thread-safe.
 unsafe impl Send for Function {}
 
+impl Function {
+    /// From Volta on, a kernel that finds a processor idle sets how much of its cache is shared memory, and others that need more
+    /// wait for its end. With this, it leaves room for any.
+    pub fn leaving_shared_memory(self) -> Result<Self> {
+        let percent = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        // SAFETY: the kernel's module is live, and the attribute is only a hint.
+        unsafe { call!(cuFuncSetAttribute(self.0, percent, 100)) }.map(|()| self)
+    }
+}
+
 impl Module {
     pub fn new(context: &Arc<Context>, ptx: &str) -> Result<Self> {
         let (mut raw, ptx) = (null_mut(), CString::new(ptx).map_err(|e| e.to_string())?);
@@ -194,10 +204,20 @@ impl Event {
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let mut raw = null_mut();
+        Self::with_priority(context, 0)
+    }
+
+    /// Its kernels take the next room on a processor. Otherwise they wait until all of a running kernel's workgroups have started.
+    pub fn urgent(context: &Arc<Context>) -> Result<Self> {
+        Self::with_priority(context, -1)
+    }
+
+    /// A lower number comes first, and the driver clamps it to what the card has.
+    fn with_priority(context: &Arc<Context>, priority: i32) -> Result<Self> {
+        let (mut raw, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         context.enter()?;
         // SAFETY: the call only writes its first argument.
-        unsafe { call!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))? };
+        unsafe { call!(cuStreamCreateWithPriority(&mut raw, flags, priority))? };
         Ok(Self { context: context.clone(), raw })
     }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use engine::NoGpu;
 
-use super::{Backend, Card, Host, Measurement, OLDEST_CAPABILITY, Target, file, multiplying, names};
+use super::{Backend, Card, Host, Measurement, OLDEST_CAPABILITY, Target, file, names, products};
 
 /// Free memory wavers, so it is rounded down: then two compilations on one machine agree.
 const STEP_BYTES: u64 = 64 << 20;
@@ -91,10 +91,12 @@ impl Machine {
         let (mut target, speeds) = (self.rated(cores, cards), engine::measure(cores, cards)?);
         let rounded = |gbps: f64| ((gbps * 10.0).round() / 10.0).max(0.1);
         let unmeasured = |why: &String| tracing::warn!("the disk's speed is estimated, since {why}");
+        let by_products = products::read_gbps(cores, speeds.read_bytes).map_err(|error| error.to_string())?;
+        let read_gbps = speeds.read_gbps.max(by_products);
         target.host = Host {
-            read_gbps: rounded(speeds.read_gbps),
-            bus_gbps: speeds.bus_gbps.map_or(f64::INFINITY, rounded),
-            multiply_gops: Some(rounded(multiplying::measure(cores).map_err(|error| error.to_string())?)),
+            read_gbps: rounded(read_gbps),
+            bus_gbps: speeds.bus_gbps.map_or(f64::INFINITY, |gbps| rounded(gbps.max(read_gbps))),
+            multiply_gops: Some(rounded(products::multiply_gops(cores).map_err(|error| error.to_string())?)),
             pinned_bytes: speeds.pinned_bytes.or(target.host.pinned_bytes),
             disk_gbps: folder
                 .map(engine::measure_disk)

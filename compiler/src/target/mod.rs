@@ -3,8 +3,8 @@
 mod backend;
 mod file;
 mod machine;
-mod multiplying;
 mod names;
+mod products;
 mod values;
 
 use std::path::Path;

@@ -29,6 +29,8 @@ const DISK_THREADS: usize = 16;
 pub struct Speeds {
     /// All the cores together.
     pub read_gbps: f64,
+    /// How much they read for that, so that their caches do not help.
+    pub read_bytes: usize,
     /// The cores and every link at once. It takes a card to measure.
     pub bus_gbps: Option<f64>,
     pub cards: Vec<CardSpeeds>,
@@ -46,7 +48,8 @@ pub struct CardSpeeds {
 
 /// Takes a second, and about a second and a half more for each card. The cards must come from [`crate::cards`].
 pub fn measure(cores: usize, cards: &[Card]) -> Result<Speeds, String> {
-    let memory = touched(host_bytes(system::largest_cache_bytes(), available_bytes()))?;
+    let read_bytes = host_bytes(system::largest_cache_bytes(), available_bytes());
+    let memory = touched(read_bytes)?;
     let read_gbps = fastest(|| {
         read_during(&memory, cores, || {
             std::thread::sleep(TRIAL);
@@ -54,7 +57,7 @@ pub fn measure(cores: usize, cards: &[Card]) -> Result<Speeds, String> {
         })
     })?;
     if cards.is_empty() {
-        return Ok(Speeds { read_gbps, bus_gbps: None, cards: vec![], pinned_bytes: None });
+        return Ok(Speeds { read_gbps, read_bytes, bus_gbps: None, cards: vec![], pinned_bytes: None });
     }
     let gauges = Gauges::new(cards, touched(Gauges::SOURCE_BYTES)?)?;
     let (mut speeds, mut copies) = (vec![], vec![]);
@@ -70,7 +73,7 @@ pub fn measure(cores: usize, cards: &[Card]) -> Result<Speeds, String> {
     drop((gauges, memory));
     let limited = cards.iter().find(|card| card.has_wddm && card.dialect.is_none()).zip(available_bytes());
     let pinned_bytes = limited.map(|(card, free)| crate::gpu::try_pinning(card, free / 2)).transpose()?.flatten();
-    Ok(Speeds { read_gbps, bus_gbps: Some(bus_gbps), cards: speeds, pinned_bytes })
+    Ok(Speeds { read_gbps, read_bytes, bus_gbps: Some(bus_gbps), cards: speeds, pinned_bytes })
 }
 
 /// In GB/s, for a file that it writes in the folder, and reads as the engine would.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, mpsc};
 
 use artifact::profile::{self as stored, Guesser};
-use artifact::{Artifact, EXPERT_CHOICES};
+use artifact::{Action, Artifact, EXPERT_CHOICES, Queue, Step};
 use compiler::{Compilation, Predictor, Profile, Source, Split, Target};
 use engine::{Engine, Settings};
 use models::Model;
@@ -223,6 +223,22 @@ fn looking_ahead_spares_misses_and_changes_no_result() {
 #[ignore = "needs an NVIDIA GPU"]
 fn looking_ahead_on_a_real_gpu() {
     real_gpu().iter().for_each(check_lookahead);
+}
+
+/// Each signal, and each launch outside a layer's graph, is paid for in every layer of every token.
+#[test]
+fn a_layer_signals_the_host_once_and_swaps_only_after_its_answer() {
+    let program = guessing(on("1050ti").hot(0.25), Predictor::Router).compile(&mixture()).program().unwrap();
+    for schedule in program.phases().0 {
+        let event = |step: &Step| match (step.queue, &step.action) {
+            (Queue::Host, Action::Wait(_)) => Some("wait"),
+            (Queue::Host, Action::Signal(_)) => Some("answer"),
+            (_, &Action::Gather { evicts, .. }) => Some(if evicts { "fetch" } else { "swap" }),
+            _ => None,
+        };
+        let events = Vec::from_iter(schedule.body.iter().filter_map(event).skip_while(|&event| event == "answer"));
+        assert_eq!(events.join(" "), vec!["fetch wait answer"; program.banks.len()].join(" swap "));
+    }
 }
 
 #[test]

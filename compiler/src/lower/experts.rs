@@ -92,13 +92,13 @@ impl Pass<'_, '_> {
         let (Placed { index, stage, placement }, layer) = (placed, Layer::new(self.staged, placed, op));
         let is_cached = placement.caching().next().is_some();
         let cpu_helps = if self.is_prefill() { self.cpu_helps_prefill(index) } else { is_cached };
-        let mut computing = self.holders.clone();
-        computing.extend((cpu_helps && !self.is_prefill()).then_some(Device::Cpu));
         let readers = op.mlp.readers().into_iter().chain((op.routed == stage.input).then_some(op.router));
         let mut forms = self.forms(&readers.collect::<Vec<_>>());
-        // The predictor reads f32, even where the router is quantised. So does the CPU, which prefill hands its rows later.
+        // The predictor reads f32, even where the router is quantised. So does the CPU, which gets its rows with its choices.
         forms.float |= self.plan.lookahead.is_some() || cpu_helps;
-        self.activate_for(&computing, (stage.input, op.mlp.ffn.gate), forms);
+        for device in self.holders.clone() {
+            self.activate(device, (stage.input, op.mlp.ffn.gate), forms, "normed");
+        }
         if placement.gpus.is_empty() {
             return self.experts_on_cpu(&layer, sums);
         }
@@ -296,7 +296,7 @@ impl Pass<'_, '_> {
             }
             (Some(resident), None) => self.compute(layer, gpu, compute, resident, ("jobs", choices)),
             (Some(_), Some(cache)) => {
-                fetched = self.dispatch(cache, used, choices, placement);
+                fetched = self.dispatch(layer, cache, choices);
                 self.compute(layer, gpu, Compute { first: 0, ..compute }, cache.slots, ("jobs", Arg::Scratch("hits")));
                 (jobs, mix.first, mix.slots) = (Arg::Scratch("jobs"), 0, share.slots);
             }
@@ -355,8 +355,9 @@ impl Pass<'_, '_> {
 
     /// Sorts the choices into hits and misses, and sets the link and the CPU to work. Returns the job list of the
     /// fetched experts, if any can be.
-    fn dispatch(&mut self, cache: &Cache, used: usize, choices: Arg<'_>, placement: &Placement) -> Option<Slice> {
-        let (Cache { gpu, share, .. }, list_bytes) = (*cache, (self.rows.capacity * used * 8) as u64);
+    fn dispatch(&mut self, layer: &Layer<'_>, cache: &Cache, choices: Arg<'_>) -> Option<Slice> {
+        let (Cache { gpu, share, .. }, list_bytes) = (*cache, self.list_bytes(layer));
+        let (used, placement) = (layer.bank.used, &self.plan.stages[layer.index]);
         let link_share = self.plan.link_share(gpu, placement);
         let link_pace = (self.plan.cards[gpu].link_gbps * 1e9 * placement.gpus.len() as f64) as f32;
         // The job list lies within the gather's list, which is what makes its readers wait for the gather.
@@ -377,14 +378,18 @@ impl Pass<'_, '_> {
         self.asm
             .steps
             .extend((link_share > 0.0).then(|| gather(gpu, both, cache.host, cache.slots, cache.expert_bytes, true)));
-        self.hand_over_left(gpu, used);
+        self.hand_over(layer, gpu);
         (link_share > 0.0).then_some(fetched)
     }
 
-    /// Tells the CPU which of a GPU's choices are for it.
-    fn hand_over_left(&mut self, gpu: usize, used: usize) {
-        let list_bytes = (self.rows.capacity * used * 8) as u64;
-        self.asm.copy_rows((Device::Gpu(gpu), "left"), (Device::Cpu, &format!("left_by_gpu{gpu}")), list_bytes);
+    /// Tells the CPU which of a GPU's choices are for it. The first GPU adds the rows, so that one signal covers both.
+    fn hand_over(&mut self, layer: &Layer<'_>, gpu: usize) {
+        let (device, left) = (Device::Gpu(gpu), format!("left_by_gpu{gpu}"));
+        self.asm.copy_rows((device, "left"), (Device::Cpu, &left), self.list_bytes(layer));
+        if self.plan.stages[layer.index].caching().next() == Some(gpu) {
+            let len_bytes = self.rows_bytes(self.graph.width);
+            self.asm.copy_rows((device, "normed_float"), (Device::Cpu, "normed_float"), len_bytes);
+        }
     }
 }
 

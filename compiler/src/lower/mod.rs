@@ -23,7 +23,7 @@ mod taps;
 
 use std::collections::HashMap;
 
-use artifact::{Action, Program, Queue, Schedule, Slice, Step};
+use artifact::{Action, Program, Schedule, Slice};
 use assembler::{Arg, Assembler, Device, Wave};
 pub(crate) use encoder::{LoweredEncoder, lower_encoder};
 use kernels_ir::layout::padded;
@@ -110,6 +110,8 @@ struct Pass<'p, 'a> {
     streams: Vec<ffn::Stream>,
     /// The caches of experts whose slots serve as scratch memory.
     lent: Vec<experts::Cache>,
+    /// The GPUs that have guessed the next experts in the stage in hand.
+    guessing: Vec<usize>,
 }
 
 /// A stage, as it is placed.
@@ -151,8 +153,21 @@ impl<'p, 'a> Pass<'p, 'a> {
         plan: &'p Plan,
         capacity: usize,
     ) -> Self {
-        let (rows, (holders, places, streams, lent)) = (Rows { capacity, wanted: false }, Default::default());
-        Self { asm, taps: None, staged, graph: staged.graph, profile, plan, rows, holders, places, streams, lent }
+        let (rows, (holders, places, streams, lent, guessing)) = (Rows { capacity, wanted: false }, Default::default());
+        Self {
+            asm,
+            taps: None,
+            staged,
+            graph: staged.graph,
+            profile,
+            plan,
+            rows,
+            holders,
+            places,
+            streams,
+            lent,
+            guessing,
+        }
     }
 
     fn is_prefill(&self) -> bool {
@@ -194,7 +209,7 @@ impl<'p, 'a> Pass<'p, 'a> {
     /// A program that records counts what fires in every layer.
     fn mark_for_logits(&mut self, is_for_logits: bool) {
         if self.is_prefill() && self.taps.is_none() {
-            self.asm.steps.push(Step { queue: Queue::Host, action: Action::ForLogits(is_for_logits) });
+            self.asm.on_host(Action::ForLogits(is_for_logits));
         }
     }
 
@@ -217,6 +232,7 @@ impl<'p, 'a> Pass<'p, 'a> {
             Work::Merge(_) => self.merge(stage),
         }
         self.reduce(placed, &sums);
+        self.swap_in_guesses(placed.index);
         stage.after.iter().for_each(|chain| self.chain(chain));
         self.asm.end_stage();
     }

@@ -12,7 +12,7 @@ use super::Gpu;
 use super::activation::{self, Output, RECORD_BYTES, row_bytes};
 use super::epilogue::{Combine, Epilogue};
 use super::parts::{FEW_ROWS, Part, Parts};
-use super::weights::{self, CHUNK_SPANS, Span, Sums, float_columns, multiply_floats};
+use super::weights::{self, CHUNK_SPANS, Span, Sums, multiply_floats};
 use crate::ops;
 use crate::reduce::{across, sum};
 use crate::step::StepTable;
@@ -55,18 +55,9 @@ impl<'k> Teams<'k> {
                 let weights = Span::new(k, coding, tile, span / CHUNK_SPANS, span % CHUNK_SPANS, first_row);
                 weights.multiply(inputs.iter().map(|&row| row + span * RECORD_BYTES), &self.sums);
             }),
-            Layout::Float(float) => {
-                // A router has too few threads to hide a wait for memory, so each has several loads on their way.
-                let (quads, most) = (padded(cols) / 4, if inputs.len() < FEW_ROWS { 4 } else { 1 });
-                let at_once = (1..=most).rfind(|count| quads.is_multiple_of(count * step)).unwrap_or(1);
-                k.repeat(start, quads, at_once * step, |first| {
-                    let quads = Vec::from_iter((0..at_once).map(|next| first + next * step));
-                    let columns = Vec::from_iter(quads.iter().map(|&quad| float_columns(float, tile, quad, first_row)));
-                    for (quad, columns) in quads.into_iter().zip(columns) {
-                        multiply_floats(columns, inputs.iter().map(|&row| row + quad * 16), &self.sums);
-                    }
-                });
-            }
+            Layout::Float(float) => k.repeat(start, padded(cols) / 4, step, |quad| {
+                multiply_floats(float, tile, quad, first_row, inputs.iter().map(|&row| row + quad * 16), &self.sums);
+            }),
         }
     }
 

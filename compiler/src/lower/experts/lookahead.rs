@@ -68,7 +68,7 @@ impl<'a> Pass<'_, 'a> {
 
     /// Comes within the stage at `index`, before it has added its result to its input.
     pub(super) fn look_ahead(&mut self, gpu: usize, index: usize) {
-        let (plan, rows, device) = (self.plan, self.rows, Device::Gpu(gpu));
+        let (plan, device) = (self.plan, Device::Gpu(gpu));
         let Some((next, Lookahead { guesser, most })) = self.next_experts(index) else { return };
         let is_for_disk = self.guesses_for_disk(device, &next) && plan.stages[index].caching().any(|own| own == gpu);
         if !is_for_disk && (most == 0 || !plan.adapts(gpu, &plan.stages[next.index]))
@@ -79,9 +79,23 @@ impl<'a> Pass<'_, 'a> {
         if is_for_disk {
             return self.asm.copy_rows((device, "guesses"), (Device::Cpu, "guesses"), self.list_bytes(&next));
         }
+        self.guessing.push(gpu);
+    }
+
+    /// Ends the stage at `index`. By then the GPUs have the CPU's result, so the link's work falls into one graph with its readers.
+    pub(in crate::lower) fn swap_in_guesses(&mut self, index: usize) {
+        for gpu in std::mem::take(&mut self.guessing) {
+            let (next, Lookahead { most, .. }) = self.next_experts(index).expect("there are guesses");
+            // Four rows or more leave the link idle for longer, and have more to guess.
+            self.swap_in(gpu, &next, if self.rows.capacity < 4 { most } else { most.max(2) });
+        }
+    }
+
+    fn swap_in(&mut self, gpu: usize, next: &Layer<'_>, most: usize) {
+        let (plan, rows) = (self.plan, self.rows);
         let (used, guesses) = (next.bank.used, ("choices", Arg::Scratch("guesses")));
         let (share, seeds) = share_of(&plan.stages[next.index], gpu);
-        let (cache, most) = (self.cache(&next, gpu, share, seeds), most.div_ceil(plan.stages[next.index].gpus.len()));
+        let (cache, most) = (self.cache(next, gpu, share, seeds), most.div_ceil(plan.stages[next.index].gpus.len()));
         let swaps = self.asm.table(gpu, next.index, CacheState::initial(&[], &[], cache.expert_bytes));
         let swaps = swaps.part(0, 4 * CacheState::HEADER_WORDS as u64);
         self.asm.probe(format!("{EXPERT_SWAPS}{}.{gpu}", next.number), swaps);

@@ -49,8 +49,7 @@ impl Pass<'_, '_> {
         resident: Slice,
         cache: Option<&Cache>,
     ) -> Arg<'static> {
-        let (graph, plan, placement) = (self.graph, self.plan, &self.plan.stages[layer.index]);
-        let (device, expert_bytes) = (Device::Gpu(gpu), op.bank.offsets()[2]);
+        let (plan, device, expert_bytes) = (self.plan, Device::Gpu(gpu), op.bank.offsets()[2]);
         let lent = cache.filter(|cache| self.asm.is_lent(cache.slots));
         let op = if lent.is_some() { Compute { slots: 0, ..op } } else { op };
         self.lent.extend(lent);
@@ -70,11 +69,7 @@ impl Pass<'_, '_> {
 
         // The CPU waits for these, so they come first. The link waits only for its lists, and starts meanwhile.
         if cpu.is_some() {
-            self.hand_over_left(gpu, op.bank.used);
-            if placement.caching().next() == Some(gpu) {
-                let len_bytes = self.rows_bytes(graph.width);
-                self.asm.copy_rows((device, "normed_float"), (Device::Cpu, "normed_float"), len_bytes);
-            }
+            self.hand_over(layer, gpu);
         }
         let staging = |pass: &mut Self, index: usize| {
             pass.asm.scratch(device, &format!("staging{}", index % SLOTS), (piece * expert_bytes) as u64)

@@ -221,29 +221,23 @@ pub(super) fn widened(float: FloatType, word: Int<'_>) -> [Float<'_>; 2] {
     }
 }
 
-/// Four columns of four rows of float weights.
-pub(super) fn float_columns<'k>(
+/// Adds the products of four rows and four columns of float weights with each of the activations at `inputs`.
+pub(super) fn multiply_floats<'k>(
     float: FloatType,
     tile: Pointer<'k>,
     quad: Int<'k>,
     first_row: Int<'k>,
-) -> [[Float<'k>; 4]; 4] {
-    from_fn(|col| {
+    inputs: impl Iterator<Item = Pointer<'k>>,
+    sums: &[Sums<'k>],
+) {
+    let columns: [[Float<'k>; 4]; 4] = from_fn(|col| {
         let at = tile + ((quad * 4 + col) * TILE_ROWS + first_row) * float.bytes();
         if float == FloatType::F32 {
             return at.floats();
         }
         let pairs = at.ints::<2>().map(|word| widened(float, word));
         from_fn(|row| pairs[row / 2][row % 2])
-    })
-}
-
-/// Adds their products with each of the activations at `inputs`.
-pub(super) fn multiply_floats<'k>(
-    columns: [[Float<'k>; 4]; 4],
-    inputs: impl Iterator<Item = Pointer<'k>>,
-    sums: &[Sums<'k>],
-) {
+    });
     for (input, sums) in inputs.zip(sums) {
         let x = input.floats::<4>();
         for row in 0..4 {

@@ -56,6 +56,12 @@ assert not refused, f"no plan for {refused}"
 print(f"{len(SHAPES)} shapes are planned")
 PYTHON
 
+# Where a card computes as long as its link carries, a long prompt must still cross the link a quarter as often.
+python3 "$benches/write_model.py" qwen3.8-27b "$work/split.gguf" --hollow
+"$bin/powerinfer-compile" "$work/split.gguf" --target 3060:7624MiB --ctx 8448 --parallel 1 --dry-run --json |
+    python3 -c 'import json, sys; plan = json.load(sys.stdin); assert plan["prefill_chunk"] >= 2048, plan'
+rm "$work/split.gguf"
+
 "$benches/suitability.py" --bin "$bin" --shapes lfm2-1.2b | grep -F '(GPU)'
 
 # The published chart is the one that its figures give.

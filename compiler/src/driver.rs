@@ -113,7 +113,7 @@ fn fit_with_chunks(staged: &Staged<'_>, placer: &Placer<'_>) -> Option<(Plan, Lo
     let kept = if plan.disk_bytes() > 0.0 { SPEED_KEPT_BY_CHUNKS_FROM_DISK } else { SPEED_KEPT_BY_CHUNKS };
     let pays = |(long, _): &(Plan, Lowered)| {
         kept * long.decode_seconds() <= plan.decode_seconds()
-            && long.prefill_tps(long.chunk) > plan.prefill_tps(long.chunk)
+            && long.prefill_tps(long.chunk) > Plan::LONG_CHUNKS_TIE * plan.prefill_tps(long.chunk)
     };
     let long = match placer.options.prefill_chunk {
         Some(stated) => with(stated.next_multiple_of(PREFILL_ROWS)),

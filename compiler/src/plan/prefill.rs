@@ -20,6 +20,10 @@ const CPU_CAUTION: f64 = 1.1;
 const USUAL_PACE: f64 = 0.5;
 /// Waking the CPU's threads, and starting the GPU again once they are done.
 const HAND_OFF_SECONDS: f64 = 100e-6;
+/// The share of a link's speed that experts reach, since each is a copy of its own.
+const GATHER_EFFICIENCY: f64 = 0.88;
+/// The share of a GPU's work on a layer of experts during which its link rests: routing before, and the last experts and the sum after.
+const UNHIDDEN: f64 = 0.25;
 /// The share of a layer's time that the CPU must save. Less is within the error of the price.
 const LEAST_GAIN: f64 = 0.05;
 
@@ -31,6 +35,9 @@ impl Placement {
 }
 
 impl Plan {
+    /// Long chunks spare the link most of its bytes, so they are taken down to this share of the speed of short ones.
+    pub const LONG_CHUNKS_TIE: f64 = 0.99;
+
     /// Over a whole prompt of so many tokens.
     pub fn prefill_tps(&self, tokens: usize) -> f64 {
         self.prefill_tps_with(tokens, self.long_chunks_above())
@@ -39,7 +46,8 @@ impl Plan {
     /// The most rows that are read sooner in short chunks than in one long one. A little over one short chunk always is.
     pub fn long_chunks_above(&self) -> usize {
         let step = PREFILL_ROWS / 2;
-        let is_slower = |&rows: &usize| self.prefill_tps_with(rows, 0) < self.prefill_tps_with(rows, rows);
+        let is_slower =
+            |&rows: &usize| self.prefill_tps_with(rows, 0) < Self::LONG_CHUNKS_TIE * self.prefill_tps_with(rows, rows);
         let slower = (4 * step..self.chunk).step_by(step).take_while(is_slower);
         slower.last().unwrap_or(self.chunk.min(3 * step))
     }
@@ -123,8 +131,11 @@ impl Plan {
             let share = (count(&placement.at(Site::Gpu(gpu))) as f64 + cold) / units.total as f64;
             // The rows' way to the host is in the CPU's costs, so this is their sums' way back.
             let hand_off = if cpu_helps { rows_bytes / link + HAND_OFF_SECONDS } else { 0.0 };
-            let carrying = f64::max(crossing / link, sharing * self.passing_seconds(crossing));
-            f64::max(card.prefill_seconds(&units, share, [rows, position], self.width), carrying) + hand_off
+            let computing = card.prefill_seconds(&units, share, [rows, position], self.width);
+            let (efficiency, unhidden) =
+                if placement.has_experts() { (GATHER_EFFICIENCY, UNHIDDEN) } else { (1.0, 0.0) };
+            let carrying = f64::max(crossing / link, sharing * self.passing_seconds(crossing)) / efficiency;
+            f64::max(computing, carrying + unhidden * computing) + hand_off
         };
         let floats =
             (FLOAT_SLOWDOWN - 1.0) * units.float_products + FLOAT_SLOWDOWN * units.attention_products(position);

@@ -11,8 +11,8 @@ use crate::{Action, Buffer, BufferId, Contents, Duty, Encoding, Home, Program, Q
 
 /// Spots count rows in 16 bits.
 const MOST_ROWS: usize = u16::MAX as usize;
-/// The most that a Vulkan device may ask of a binding's offset.
-const ALIGNMENT: u64 = 256;
+/// What an encoder's buffers start at a multiple of: the most that a Vulkan device may ask of a binding's offset.
+pub const ENCODER_ALIGNMENT: u64 = 256;
 const MAX_BYTES: usize = 1 << 29;
 
 /// It is stored with bincode, so any change to it raises [`crate::CODE_VERSION`].
@@ -92,13 +92,13 @@ impl Encoder {
     fn passing_memory(&self) -> (u64, Vec<Option<u64>>) {
         let mut end = 0u64;
         let offset = |buffer: &Buffer| {
-            let start = end.next_multiple_of(ALIGNMENT);
+            let start = end.next_multiple_of(ENCODER_ALIGNMENT);
             let passes = matches!(buffer.home, Home::Gpu(_)) && buffer.contents != Contents::Section;
             end = if passes { start + buffer.len_bytes } else { end };
             passes.then_some(start)
         };
         let offsets = self.program.buffers.iter().map(offset).collect();
-        (end.next_multiple_of(ALIGNMENT), offsets)
+        (end.next_multiple_of(ENCODER_ALIGNMENT), offsets)
     }
 }
 

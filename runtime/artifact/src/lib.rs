@@ -30,7 +30,7 @@ pub use capacity::Capacity;
 pub use check::{CheckError, check};
 pub use dialect::{Dialect, Dot};
 pub use draft::{Draft, DraftError};
-pub use encoder::Encoder;
+pub use encoder::{ENCODER_ALIGNMENT, Encoder};
 pub use manifest::{
     DrafterSummary, EncoderSummary, GpuSummary, LayerSummary, Manifest, Section, Speeds, Stated, Summary,
 };

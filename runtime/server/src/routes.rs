@@ -14,7 +14,6 @@ use crate::api::{self, Call, llama, ollama};
 use crate::body::{refuse, unblocked, with_body};
 use crate::error::{ApiError, Result, Vendor};
 use crate::fields::Field;
-use crate::model::About;
 use crate::respond::respond;
 use crate::service::Service;
 use crate::site::{Entry, Site, Work};
@@ -103,27 +102,12 @@ async fn metrics(State(site): Shared, headers: HeaderMap) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, kind)], text)
 }
 
-/// Adds what a model can do, in Ollama's words and with llama.cpp's for images.
-fn with_capabilities(mut described: Value, about: &About) -> Value {
-    let images = about.images.iter().flat_map(|_| ["vision", "multimodal"]);
-    described["capabilities"] = [Work::of(about).capability()].into_iter().chain(images).collect();
-    if let Some(dimensions) = about.dimensions {
-        described["dimensions"] = dimensions.into();
-    }
-    described
-}
-
 async fn model_list(State(site): Shared) -> Json<Value> {
-    let mut list = api::model_list(&site);
-    for (index, entry) in site.models().iter().enumerate() {
-        list["data"][index] = with_capabilities(list["data"][index].take(), entry.about());
-    }
-    Json(list)
+    Json(api::model_list(&site))
 }
 
 async fn model(State(site): Shared, Path(name): Path<String>) -> Response {
-    let describe = |entry| with_capabilities(api::model(entry, &site), entry.about());
-    json_or_error(site.find(Some(&name)).map(describe), Vendor::OpenAi)
+    json_or_error(site.find(Some(&name)).map(|entry| api::model(entry, &site)), Vendor::OpenAi)
 }
 
 async fn props(State(site): Shared, uri: Uri) -> Response {
@@ -131,7 +115,7 @@ async fn props(State(site): Shared, uri: Uri) -> Response {
     let name = pairs.find(|(key, _)| key == "model").map(|(_, name)| name.into_owned());
     let describe = move || {
         let service = site.service(None, name.as_deref())?;
-        Ok(with_capabilities(llama::props(&service), &service.model.about))
+        Ok(api::with_capabilities(llama::props(&service), &service.model.about))
     };
     json_or_error(unblocked(describe).await, Vendor::OpenAi)
 }

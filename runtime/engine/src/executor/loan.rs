@@ -29,9 +29,10 @@ impl Loan {
         let named = walk::due(steps, &[0], fill, duty.wave_rows, true).flat_map(|(step, _)| step.action.slices());
         let named = named.filter(|&slice| !caches.iter().any(|cache| cache.overlaps(slice)));
         let lent = named.chain(tables).chain(pages.iter().copied()).filter(|&slice| whole.overlaps(slice));
-        let mut ranges = Vec::from_iter(
-            lent.map(|slice| slice.offset as usize..(slice.offset + slice.len_bytes).next_multiple_of(256) as usize),
-        );
+        let mut ranges = Vec::from_iter(lent.map(|slice| {
+            slice.offset as usize
+                ..(slice.offset + slice.len_bytes).next_multiple_of(artifact::ENCODER_ALIGNMENT) as usize
+        }));
         ranges.sort_unstable_by_key(|range| range.start);
         ranges.dedup_by(|next, range| {
             let touches = next.start <= range.end;

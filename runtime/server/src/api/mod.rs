@@ -21,10 +21,11 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde_json::{Value, json};
 
 use crate::job::Job;
+use crate::model::About;
 use crate::respond::Wire;
 use crate::run::{Ending, Usage};
 use crate::service::{Service, now};
-use crate::site::{Entry, Site};
+use crate::site::{Entry, Site, Work};
 
 /// A request that has been understood.
 pub struct Call {
@@ -45,11 +46,22 @@ pub fn model(entry: &Entry, site: &Site) -> Value {
         Task::Rank { .. } => "rank",
         _ => "embed",
     };
-    json!({
+    let described = json!({
         "id": name, "object": "model", "created": site.common.started_at, "owned_by": "powerinfer",
         "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active",
         "context_length": context, "max_model_len": context, "max_input_tokens": context, "task": task,
-    })
+    });
+    with_capabilities(described, entry.about())
+}
+
+/// Adds what a model can do, in Ollama's words and with llama.cpp's for images.
+pub fn with_capabilities(mut described: Value, about: &About) -> Value {
+    let images = about.images.iter().flat_map(|_| ["vision", "multimodal"]);
+    described["capabilities"] = [Work::of(about).capability()].into_iter().chain(images).collect();
+    if let Some(dimensions) = about.dimensions {
+        described["dimensions"] = dimensions.into();
+    }
+    described
 }
 
 pub fn model_list(site: &Site) -> Value {

@@ -18,7 +18,7 @@ pub mod task;
 mod verify;
 
 pub use block::{BlockOp, Choice, CodedSpan, ScalesOf};
-pub use builder::{Bool, Builder, Float, Int, IntoFloat, IntoInt, Pointer, Variable};
+pub use builder::{Bool, Builder, Float, Int, IntVariable, IntoFloat, IntoInt, Pointer, Variable};
 pub use kernel::{
     Address, BinaryOp, Element, Expr, Extent, Kernel, Memory, Param, Shape, Statement, Type, UnaryOp, Value, Var,
 };

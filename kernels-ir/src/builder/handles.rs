@@ -19,6 +19,10 @@ pub struct Bool<'k>(pub(super) &'k Builder, pub(super) Value);
 #[derive(Clone, Copy)]
 pub struct Variable<'k>(pub(super) &'k Builder, pub(super) Var);
 
+/// A mutable integer. A Vulkan driver may change the bits of a float that is subnormal or no number, but never these.
+#[derive(Clone, Copy)]
+pub struct IntVariable<'k>(pub(super) &'k Builder, pub(super) Var);
+
 /// A place in a parameter or in shared memory. Adding to it moves it by bytes.
 #[derive(Clone, Copy)]
 pub struct Pointer<'k> {
@@ -255,6 +259,16 @@ impl<'k> Variable<'k> {
     /// Adds `a × b`.
     pub fn add_product(self, a: Float<'k>, b: impl IntoFloat<'k>) {
         self.set(a.mul_add(b, self.get()));
+    }
+}
+
+impl<'k> IntVariable<'k> {
+    pub fn get(self) -> Int<'k> {
+        Int(self.0, self.0.define(Type::Int, Expr::Get(self.1)))
+    }
+
+    pub fn set(self, value: impl IntoInt<'k>) {
+        self.0.push(Statement::Set(self.1, value.into_int(self.0).1));
     }
 }
 

@@ -9,7 +9,7 @@ mod handles;
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-pub use handles::{Bool, Float, Int, IntoFloat, IntoInt, Pointer, Variable};
+pub use handles::{Bool, Float, Int, IntVariable, IntoFloat, IntoInt, Pointer, Variable};
 
 use crate::{BinaryOp, BlockOp, Expr, Extent, Kernel, Memory, Param, Shape, Statement, Type, Value, Var};
 
@@ -96,14 +96,22 @@ impl Builder {
 
     /// A float variable, set to `initial` here.
     pub fn variable<'k>(&'k self, initial: impl IntoFloat<'k>) -> Variable<'k> {
-        let var = {
-            let vars = &mut self.state.borrow_mut().kernel.vars;
-            vars.push(Type::Float);
-            Var(vars.len() as u32 - 1)
-        };
-        let variable = Variable(self, var);
+        let variable = Variable(self, self.declare(Type::Float));
         variable.set(initial);
         variable
+    }
+
+    /// An integer variable, set to `initial` here.
+    pub fn int_variable<'k>(&'k self, initial: impl IntoInt<'k>) -> IntVariable<'k> {
+        let variable = IntVariable(self, self.declare(Type::Int));
+        variable.set(initial);
+        variable
+    }
+
+    fn declare(&self, ty: Type) -> Var {
+        let vars = &mut self.state.borrow_mut().kernel.vars;
+        vars.push(ty);
+        Var(vars.len() as u32 - 1)
     }
 
     pub fn when(&self, condition: Bool<'_>, then: impl FnOnce()) {

@@ -7,7 +7,7 @@
 use std::array::from_fn;
 
 use kernels_ir::layout::{SPAN, padded};
-use kernels_ir::{Builder, Int, Pointer, Variable};
+use kernels_ir::{Builder, Int, IntVariable, Pointer, Variable};
 
 use super::unit::{FLOAT_COLS, Method, Pair, Piece};
 use super::{Block, Input, Side};
@@ -30,7 +30,7 @@ struct Turns<'k, 'a> {
     /// The row of which this thread brings a unit.
     source: Pointer<'k>,
     /// The words of its [`Loads`], from one turn to the next.
-    held: [Variable<'k>; MOST_WORDS],
+    held: [IntVariable<'k>; MOST_WORDS],
 }
 
 /// What a thread brings to shared memory, as it was loaded.
@@ -73,7 +73,7 @@ pub(super) fn multiply<'k>(block: &Block<'k>, sides: &[Side<'k>], input: Input<'
         method,
         units: padded(sides[0].weights.cols) / if method.is_coded() { SPAN } else { FLOAT_COLS },
         source: input(method.is_coded(), k.thread() / UNITS),
-        held: from_fn(|_| k.variable(0.0)),
+        held: from_fn(|_| k.int_variable(0)),
     };
     // A device with narrow subgroups has no registers to spare for loading ahead.
     let early = (k.shape().subgroup >= 32).then(|| turns.fetch(k.int(0)));
@@ -122,7 +122,7 @@ impl<'k> Turns<'k, '_> {
             k.when((k.thread() / 64).equals(side), || {
                 loads.row = load(self.source + self.inside(first + k.thread() % UNITS) * (16 * pieces), 16, pieces);
                 loads.weights = self.pair(side, first).map(Pair::load).unwrap_or_default();
-                loads.words().enumerate().for_each(|(index, word)| self.held[index].set(word.bits_to_float()));
+                loads.words().enumerate().for_each(|(index, word)| self.held[index].set(*word));
             });
             loads
         })
@@ -134,7 +134,7 @@ impl<'k> Turns<'k, '_> {
         let (thread, row_bytes) = (k.thread(), sizes(method.is_coded()).1);
         for (side, mut loads) in halves.into_iter().enumerate() {
             k.when((thread / 64).equals(side), || {
-                loads.words().zip(self.held).for_each(|(word, held)| *word = held.get().to_bits());
+                loads.words().zip(self.held).for_each(|(word, held)| *word = held.get());
                 if let Some(pair) = self.pair(side, first) {
                     let pieces = method.unpack(pair, &loads.weights);
                     store(self.place(thread / 32 % UNITS, side) + thread % 32 * 16, PIECE_STRIDE, pieces);

@@ -387,7 +387,7 @@ impl Pass<'_, '_> {
         let (device, left) = (Device::Gpu(gpu), format!("left_by_gpu{gpu}"));
         self.asm.copy_rows((device, "left"), (Device::Cpu, &left), self.list_bytes(layer));
         if self.plan.stages[layer.index].caching().next() == Some(gpu) {
-            let len_bytes = self.rows_bytes(self.graph.width);
+            let len_bytes = self.rows_bytes(self.staged.width);
             self.asm.copy_rows((device, "normed_float"), (Device::Cpu, "normed_float"), len_bytes);
         }
     }

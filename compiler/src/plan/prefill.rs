@@ -20,7 +20,7 @@ const CPU_CAUTION: f64 = 1.1;
 const USUAL_PACE: f64 = 0.5;
 /// Waking the CPU's threads, and starting the GPU again once they are done.
 const HAND_OFF_SECONDS: f64 = 100e-6;
-/// The share of a link's speed that experts reach, since each is a copy of its own.
+/// The share of a link's speed that experts reach, whether a kernel gathers them or each is a copy of its own.
 const GATHER_EFFICIENCY: f64 = 0.88;
 /// The share of a GPU's work on a layer of experts during which its link rests: routing before, and the last experts and the sum after.
 const UNHIDDEN: f64 = 0.25;

@@ -122,7 +122,7 @@ impl Device {
             kernels,
             signal: signal?,
             copy: copy?,
-            gather: gather?.leaving_shared_memory()?,
+            gather: gather?.leaving_shared_memory(),
             gather_blocks: card.processors.min(GATHER_BLOCKS) as u32,
             passage: RefCell::default(),
             lists: RefCell::default(),

@@ -158,11 +158,12 @@ unsafe impl Send for Function {}
 
 impl Function {
     /// From Volta on, a kernel that finds a processor idle sets how much of its cache is shared memory, and others that need more
-    /// wait for its end. With this, it leaves room for any.
-    pub fn leaving_shared_memory(self) -> Result<Self> {
+    /// wait for its end. With this, it leaves room for any. An older card has no such choice, and may refuse the hint.
+    pub fn leaving_shared_memory(self) -> Self {
         let percent = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
         // SAFETY: the kernel's module is live, and the attribute is only a hint.
-        unsafe { call!(cuFuncSetAttribute(self.0, percent, 100)) }.map(|()| self)
+        let _ = unsafe { call!(cuFuncSetAttribute(self.0, percent, 100)) };
+        self
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use crate::{
-    ArtifactError, ByteSize, CHECKSUMS, FORMAT_VERSION, HEADER_BYTES, MAGIC, MAX_MANIFEST_BYTES, Manifest,
-    SECTION_ALIGNMENT, Section, holds_weights,
+    ArtifactError, ByteSize, FORMAT_VERSION, HEADER_BYTES, MAGIC, MAX_MANIFEST_BYTES, Manifest, SECTION_ALIGNMENT,
+    Section,
 };
 
 const MAX_SECTIONS: usize = 1024;
@@ -77,7 +77,7 @@ fn check_limits(Manifest { sections, summary, .. }: &Manifest) -> Result<(), Str
         if !names.insert(name) {
             return Err(format!("it has the section {name:?} twice"));
         }
-        if !holds_weights(name) && name != CHECKSUMS && *len_bytes > MAX_PARSED_BYTES {
+        if !name.contains("weights") && *len_bytes > MAX_PARSED_BYTES {
             return Err(format!("its section {name:?} is over the limit of {}", ByteSize(MAX_PARSED_BYTES)));
         }
     }

@@ -120,6 +120,21 @@ fn every_plan_is_sound_and_fits_or_is_refused_with_a_remedy() {
     assert!(on_several >= 4 && refused >= 2, "too few kinds of case: {on_several} on several GPUs, {refused} refused");
 }
 
+#[test]
+fn a_link_does_not_wait_for_the_cpus_cold_neurons() {
+    let source = open(&Spec { layers: 2, width: 256, ffn: 8192, types: vec!["Q4_0"], ..Spec::default() });
+    let options = Options { hot_fraction: Some(0.0), ..Options::default() };
+    // So slow that a step's time is all the cold weights'.
+    let card = Card { link_gbps: 0.1, ..Target::built_in().remove(0) };
+    for read_gbps in [0.1, 0.2, 0.4] {
+        let host = Host { read_gbps, ..random_target(&mut StdRng::seed_from_u64(0)).host };
+        let target = Target { name: "slow".into(), cards: vec![card.clone()], host };
+        let plan = Compilation::plan(&source, &target, &options).unwrap();
+        let busy = plan.summary().link_bytes_per_token as f64 * plan.summary().predicted_decode_tps / 0.1e9;
+        assert!((0.93..1.02).contains(&busy), "the link is busy for {busy} of a step beside {read_gbps} GB/s");
+    }
+}
+
 /// Programs that use the CPU, two GPUs and their links: one for each architecture and partition.
 fn programs() -> &'static [Program] {
     static PROGRAMS: std::sync::OnceLock<Vec<Program>> = std::sync::OnceLock::new();

@@ -65,6 +65,11 @@ impl Host {
     pub(super) fn bytes_per_second(&self) -> f64 {
         CPU_EFFICIENCY * self.read_gbps * 1e9
     }
+
+    /// For its part of a dense layer whose other parts are on GPUs.
+    pub(super) fn burst_bytes_per_second(&self) -> f64 {
+        self.bytes_per_second() / BURSTS
+    }
 }
 
 impl Plan {
@@ -169,8 +174,9 @@ impl Plan {
                 link_bytes += bytes(Site::Streamed(gpu));
             }
         }
-        let bursts = if units.kind == Kind::Neurons && !placement.gpus.is_empty() { BURSTS } else { 1.0 };
-        demands.push((Limit::Cpu, bursts * cpu_bytes / self.host.bytes_per_second()));
+        let in_bursts = units.kind == Kind::Neurons && !placement.gpus.is_empty();
+        let cpu = if in_bursts { self.host.burst_bytes_per_second() } else { self.host.bytes_per_second() };
+        demands.push((Limit::Cpu, cpu_bytes / cpu));
         demands.push((Limit::Bus, (cpu_bytes + link_bytes) / (self.host.bus_gbps * 1e9) - head_start));
         demands
     }

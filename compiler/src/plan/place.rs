@@ -234,7 +234,7 @@ impl Placer<'_> {
             let mut sites: Vec<_> = hot.into_iter().enumerate().map(|(gpu, deals)| (Site::Gpu(gpu), deals)).collect();
             let links: f64 = gpus.iter().map(|&gpu| self.cards[gpu].link_gbps * 1e9).sum();
             // The links and the CPU finish together when they work for this long.
-            let cpu = self.host.bytes_per_second() / time_fraction;
+            let cpu = self.host.burst_bytes_per_second() / time_fraction;
             let link_seconds = (bytes(&left) + head_start * cpu) / (links + cpu);
             for &gpu in gpus.iter().filter(|_| self.options.stream) {
                 let deal_bytes = units.weights(units.deal * units.granule);

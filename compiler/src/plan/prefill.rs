@@ -43,7 +43,7 @@ impl Plan {
         self.prefill_tps_with(tokens, self.long_chunks_above())
     }
 
-    /// The most rows that are read sooner in short chunks than in one long one. A little over one short chunk always is.
+    /// The most rows that short chunks read sooner than one long one, by more than a tie. A little over one short chunk always is.
     pub fn long_chunks_above(&self) -> usize {
         let step = PREFILL_ROWS / 2;
         let is_slower =

@@ -83,7 +83,7 @@ impl Pass<'_, '_> {
     }
 
     /// Makes `normed` on each device that computes. If the CPU only helps, a GPU hands it the result.
-    pub(super) fn activate_for(&mut self, computing: &[Device], input: (Input, TensorId), forms: Forms) -> bool {
+    fn activate_for(&mut self, computing: &[Device], input: (Input, TensorId), forms: Forms) -> bool {
         let cpu_helps = computing.contains(&Device::Cpu) && self.holders != [Device::Cpu];
         for (index, device) in self.holders.clone().into_iter().enumerate() {
             let hands_over = cpu_helps && index == 0;
@@ -101,7 +101,7 @@ impl Pass<'_, '_> {
         cpu_helps
     }
 
-    /// Quantises what [`Self::activate_for`] handed to the CPU.
+    /// Quantises the rows that a GPU handed to the CPU.
     pub(super) fn take_over(&mut self, forms: Forms) {
         if forms.coded {
             let op = ops::Quantise { rows: self.rows, width: self.staged.width };

@@ -84,10 +84,11 @@ impl<'a> Pass<'_, 'a> {
 
     /// Ends the stage at `index`. By then the GPUs have the CPU's result, so the link's work falls into one graph with its readers.
     pub(in crate::lower) fn swap_in_guesses(&mut self, index: usize) {
+        let Some((next, Lookahead { most, .. })) = self.next_experts(index) else { return };
+        // Four rows or more leave the link idle for longer, and have more to guess.
+        let most = if self.rows.capacity < 4 { most } else { most.max(2) };
         for gpu in std::mem::take(&mut self.guessing) {
-            let (next, Lookahead { most, .. }) = self.next_experts(index).expect("there are guesses");
-            // Four rows or more leave the link idle for longer, and have more to guess.
-            self.swap_in(gpu, &next, if self.rows.capacity < 4 { most } else { most.max(2) });
+            self.swap_in(gpu, &next, most);
         }
     }
 

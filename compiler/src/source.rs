@@ -73,6 +73,15 @@ impl Source {
         }
     }
 
+    /// What at `path` drafts for this model. One of its own size would gain nothing, so that gives its block, if it has one.
+    pub fn drafter_at(&self, path: &Path) -> Result<Drafter, CompileError> {
+        let size = |graph: &Graph| (graph.architecture.clone(), graph.width, graph.own_tensors().len());
+        let twin =
+            Model::open(path, Quant::default()).ok().filter(|other| size(&other.graph) == size(&self.model.graph));
+        let block = twin.map(|twin| Drafter::of(&twin.metadata, path, Quant::default())).transpose()?.flatten();
+        Ok(block.map_or_else(|| Drafter::open(path, Quant::default()), Ok)?)
+    }
+
     /// Takes it in place of any other, if its tokens are the model's. Those that either leaves unused may differ.
     pub fn set_drafter(&mut self, drafter: &Drafter) -> Result<(), CompileError> {
         if drafter.metadata().strings("tokenizer.ggml.tokens").is_some() {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use artifact::{Artifact, ByteSize, Summary};
 use compiler::{Backend, CacheType, Compilation, Machine, Options, Predictor, Profile, Source, Split, Target};
 use models::graph::Graph;
-use models::{Drafter, Eyes, Quant};
+use models::{Eyes, Quant};
 
 use super::{positive, print, progress, report, tokens};
 use crate::cache::names::{self, name_of};
@@ -240,16 +240,7 @@ impl Flags {
             "none" => source.model.graph.drop_drafter(),
             "always" => source.insist_on_drafter()?,
             model => {
-                let is_compiled = Artifact::is_one(Path::new(model)) || names::find(Path::new(model)).is_some();
-                ensure!(
-                    !is_compiled,
-                    "{model:?} is compiled already; give --draft its GGUF file, its folder or its repository"
-                );
-                let path = hub::resolve_for(
-                    model,
-                    &hub::Purpose { skips_drafter: true, skips_mmproj: true, ..Default::default() },
-                );
-                let drafter = path.and_then(|path| Ok(Drafter::open(&path, Quant::default())?));
+                let drafter = drafter_files(model).and_then(|path| Ok(source.drafter_at(&path)?));
                 source.set_drafter(&drafter.with_context(|| format!("cannot draft with {model:?}"))?)?;
                 source.insist_on_drafter()?;
             }
@@ -275,6 +266,20 @@ impl Flags {
             ..Cache::options()
         })
     }
+}
+
+/// A drafter is read from its own files, so a cached model's name stands for those.
+fn drafter_files(model: &str) -> Result<PathBuf> {
+    let remedy = "give --draft its GGUF file, its folder or its repository";
+    let path = match names::find(Path::new(model)) {
+        Some(named) => PathBuf::from(named.label.path),
+        None => {
+            hub::resolve_for(model, &hub::Purpose { skips_drafter: true, skips_mmproj: true, ..Default::default() })?
+        }
+    };
+    ensure!(path.exists(), "the files that it was compiled from are gone; {remedy}");
+    ensure!(!Artifact::is_one(&path), "it is compiled already; {remedy}");
+    Ok(path)
 }
 
 pub fn write(compilation: Compilation<'_>, path: &Path) -> Result<Summary> {

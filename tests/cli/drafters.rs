@@ -34,6 +34,10 @@ fn a_block_is_taken_from_the_model_s_file_or_from_one_beside_it() {
     assert!(compile("whole.pinfer --draft none -o bare.pinfer").is_null());
     compile("bare.pinfer --draft mtp-m-F16.gguf -o again.pinfer");
     assert_eq!(rows(&sandbox, "again.pinfer"), rows(&sandbox, "whole.pinfer"));
+    assert_eq!(compile("bare.pinfer --draft whole.gguf -o again.pinfer")["name"], "the model's own block");
+    assert_eq!(rows(&sandbox, "again.pinfer"), rows(&sandbox, "whole.pinfer"));
+    Spec { layers: 4, ..hybrid() }.write(sandbox.path("small.gguf")).unwrap();
+    assert_eq!(compile("bare.pinfer --draft small.gguf --dry-run")["name"], "small.gguf");
 
     sandbox.fails("powerinfer-compile mtp-m-F16.gguf --target cpu", &["draft model", "--draft"]);
     sandbox.fails("powerinfer-compile model.gguf --target cpu --draft mtp-m-F16.gguf", &["qwen35", "llama"]);
@@ -56,4 +60,22 @@ fn a_small_model_stays_in_the_artifact_and_another_vocabulary_is_refused() {
     let speeds = sandbox.json("powerinfer bench again.pinfer --prompt 40 --generate 4 --draft-tokens 3 --json");
     assert!(speeds["draft_tokens"] == 3 && speeds["round_cost"].as_f64() > speeds["drafting_cost"].as_f64());
     assert_eq!(sandbox.run("powerinfer bench again.pinfer --draft-tokens 8").0, Some(2));
+}
+
+#[test]
+fn a_listed_name_gives_its_files_as_the_drafter_and_bench_says_what_guessed() {
+    let sandbox = Sandbox::new();
+    Spec { width: 32, layers: 1, ..spec() }.write(sandbox.path("small.gguf")).unwrap();
+    sandbox.succeeds("powerinfer pull small.gguf --target cpu");
+    sandbox.succeeds("powerinfer-compile model.gguf --target cpu --draft small.gguf");
+    sandbox.succeeds("powerinfer-compile model.gguf --target cpu --draft small -o named.pinfer");
+    assert!(sandbox.read("named.pinfer") == sandbox.read("model.pinfer"));
+    sandbox.fails("powerinfer-compile model.gguf --target cpu --draft named.pinfer", &["compiled already", "GGUF"]);
+    std::fs::remove_file(sandbox.path("small.gguf")).unwrap();
+    sandbox.fails("powerinfer-compile model.gguf --target cpu --draft small", &["small", "are gone", "GGUF"]);
+
+    sandbox.write("text", "one two");
+    let bench = |model: &str| sandbox.succeeds(&format!("powerinfer bench {model} --text text --raw --generate 4"));
+    assert!(bench("named.pinfer").contains("from small.gguf and repeats"));
+    assert!(bench("small").contains("from repeats alone"));
 }

@@ -115,5 +115,9 @@ pub fn run(artifact: Arc<Artifact>, text: String, args: &Args) -> Result<()> {
     print(format_args!("reply    {reply_tokens} tokens after {prompt_tokens}, {sameness} with and without guesses"))?;
     print(format_args!("plain    {plain_decode_tps:.1} tokens a second"))?;
     print(format_args!("guessed  {decode_tps:.1} tokens a second: {speedup:.2}x, or {cpu_speedup:.2}x by CPU time"))?;
-    print(format_args!("guesses  {} right of {} checked", counts.accepted, counts.drafted))
+    let guessers = match summary.drafter.filter(|drafter| drafter.tokens > 0) {
+        Some(drafter) => format!("{} and repeats", drafter.name),
+        None => "repeats alone, with no drafter".into(),
+    };
+    print(report::plain(&format!("guesses  {} right of {} checked, from {guessers}", counts.accepted, counts.drafted)))
 }

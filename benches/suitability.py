@@ -52,7 +52,8 @@ def cell(commands: Path, model: Path, machine: Path) -> str:
 
 
 def table(commands: Path, shapes: list[str], work: Path) -> str:
-    heads = ["Predicted tokens a second", "File", *(f"{name}, {gib} GB of RAM" for _, name, gib in MACHINES)]
+    machines = [f"{name}, {gib} GB of RAM" for _, name, gib in MACHINES]
+    heads = ["Writing, in predicted tokens a second", "File", *machines]
     lines, model, machine = [heads, ["---"] * len(heads)], work / "model.gguf", work / "machine.toml"
     for shape in shapes:
         write(shape, model, Options(is_hollow=True))

@@ -1,12 +1,13 @@
 //! Chooses a context and an arrangement, and plans and lowers in turn until the program fits the cards.
 
+use std::cell::LazyCell;
 use std::cmp::Reverse;
 
 use artifact::{ByteSize, Program};
-use models::graph::Graph;
+use models::graph::{Graph, Store};
 
 use crate::lower::{Lowered, lower};
-use crate::plan::{Keeping, Placer, Plan, ranked};
+use crate::plan::{Candidate, Keeping, Placer, Plan, ranked};
 use crate::stages::Staged;
 use crate::{Card, CompileError, Options, PREFILL_ROWS, Profile, Target};
 
@@ -45,9 +46,17 @@ pub(crate) fn choose(
     };
     grow(&contexts, |keeping, context| Keeping { context, ..keeping });
     grow(&parallels, |keeping, parallel| Keeping { parallel, ..keeping });
-    let mut candidates = steps.iter().rev().flat_map(|(_, ranked)| ranked);
-    let fitted = candidates.find_map(|candidate| fit_with_chunks(staged, &candidate.placer));
-    let (plan, lowered) = fitted.ok_or_else(|| {
+    // Recurrent state is small, so sequences are given up only where the usual number is rejected below.
+    if options.parallel.is_none() && !has_windows && staged.graph.stores.contains(&Store::Slot) {
+        let each = |(keeping, _): &(Keeping, _)| PARALLEL.map(|parallel| rank(Keeping { parallel, ..*keeping }));
+        steps = steps.iter().flat_map(each).collect();
+    }
+    let fit_any = |ranked: &[Candidate<'_>]| ranked.iter().find_map(|own| fit_with_chunks(staged, &own.placer));
+    let least = LazyCell::new(|| fit_any(&steps[0].1));
+    let is_bearable =
+        |(plan, _): &(Plan, Lowered)| !plan.spills() || least.as_ref().is_none_or(|(least, _)| reads_like(plan, least));
+    let roomier = steps[1..].iter().rev().filter_map(|(_, ranked)| fit_any(ranked)).find(is_bearable);
+    let (plan, lowered) = roomier.or_else(|| fit_any(&steps[0].1)).ok_or_else(|| {
         // One roomy card needs least, and is the quickest to plan for.
         let placers = steps[0].1.iter().map(|candidate| &candidate.placer);
         let simplest = placers
@@ -92,6 +101,12 @@ fn contexts(graph: &Graph, options: &Options) -> Result<Vec<usize>, CompileError
     }
 }
 
+/// Whether a plan keeps enough of the speed of prefill of one that takes less memory.
+fn reads_like(plan: &Plan, smaller: &Plan) -> bool {
+    let tokens = smaller.capacity.tokens();
+    plan.prefill_tps(tokens) >= SPEED_KEPT * smaller.prefill_tps(tokens)
+}
+
 fn wants_drafter(staged: &Staged<'_>) -> bool {
     staged.graph.entries.draft.as_ref().is_some_and(|draft| draft.is_wanted)
 }
@@ -99,8 +114,10 @@ fn wants_drafter(staged: &Staged<'_>) -> bool {
 /// Fits a plan, with the drafter if that is asked for or worth its memory.
 fn fit_with_drafter(staged: &Staged<'_>, placer: &Placer<'_>) -> Option<(Plan, Lowered)> {
     let usual = fit(staged, placer, wants_drafter(staged))?;
-    let pays =
-        |(plan, _): &(Plan, Lowered)| plan.best_round().is_some_and(|(_, seconds)| seconds < usual.0.decode_seconds());
+    let pays = |(plan, _): &(Plan, Lowered)| {
+        plan.best_round().is_some_and(|(_, seconds)| seconds < usual.0.decode_seconds())
+            && (!plan.spills() || reads_like(plan, &usual.0))
+    };
     let is_open = staged.draft.is_some() && usual.0.draft.is_none();
     Some(is_open.then(|| fit(staged, placer, true)).flatten().filter(pays).unwrap_or(usual))
 }

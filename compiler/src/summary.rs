@@ -7,7 +7,7 @@ use kernels_ir::task::Task;
 
 use crate::driver::LONGEST_DEFAULT_CONTEXT;
 use crate::pack::{count, joined};
-use crate::plan::{ACCEPTANCE, Keeping, Kind, POSITION, Placement, Plan, Site, speed_ratio};
+use crate::plan::{ACCEPTANCE, Keeping, Kind, Placement, Plan, Site, eight_bit_gains, speed_ratio};
 use crate::stages::Staged;
 use crate::{CacheType, Options, PREFILL_ROWS, Predictor, Source, Split, Target};
 
@@ -90,19 +90,10 @@ fn of_generating(
         .into_iter()
         .map(|times| times * context)
         .filter(|&longer| longer <= graph.max_context && !plan.cards.is_empty());
-    let ratio =
-        |context| speed_ratio(staged, target, options, plan.keeping, (Keeping { context, ..plan.keeping }, POSITION));
+    let ratio = |context| speed_ratio(staged, target, options, plan.keeping, Keeping { context, ..plan.keeping });
     let longer = longer.map(|longer| (longer, predicted_decode_tps * ratio(longer).min(1.0)));
-    let with_q8 = (plan.keeping.kv == CacheType::F16).then(|| {
-        let ratio = speed_ratio(
-            staged,
-            target,
-            options,
-            plan.keeping,
-            (Keeping { kv: CacheType::Q8, ..plan.keeping }, context),
-        );
-        ratio / plan.decode_seconds_at(context)
-    });
+    let has_halves = plan.keeping.kv == CacheType::F16;
+    let q8_gains = has_halves.then(|| eight_bit_gains((staged, target, options), plan, context)).flatten();
     let fit = plan.sparsity.as_ref().and_then(|sparsity| sparsity.fit.as_ref());
     let [host_bytes, disk_bytes] = in_ram_and_on_disk(plan, program);
     Summary {
@@ -123,7 +114,8 @@ fn of_generating(
         predicted_decode_tps,
         predicted_prefill_tps: plan.prefill_tps(PREFILL_ROWS.min(context)),
         predicted_by_prompt: by_prompt(plan, context),
-        predicted_decode_tps_with_q8: with_q8,
+        predicted_decode_tps_with_q8: q8_gains.map(|[gain, _]| gain / plan.decode_seconds_at(context)),
+        predicted_prefill_tps_with_q8: q8_gains.map(|[_, gain]| gain * plan.prefill_tps(context)),
         prefill_chunk: plan.chunk,
         long_chunks_above: plan.long_chunks_above(),
         bottleneck: plan.bottleneck(),
@@ -203,7 +195,8 @@ fn layer(placement @ Placement { units, .. }: &Placement, plan: &Plan) -> LayerS
     let runs = |at: fn(Site) -> bool| {
         joined(placement.parts.iter().filter(|part| at(part.site)).flat_map(|part| part.units.clone()))
     };
-    let gpus: Vec<String> = placement.gpus.iter().map(|&gpu| format!("gpu{}", plan.chosen[gpu])).collect();
+    let mixer = plan.stages.iter().find(|stage| stage.units.layer == units.layer).unwrap_or(placement);
+    let gpus: Vec<String> = mixer.gpus.iter().map(|&gpu| format!("gpu{}", plan.chosen[gpu])).collect();
     LayerSummary {
         layer: units.layer,
         device: if gpus.is_empty() { "cpu".into() } else { gpus.join("+") },

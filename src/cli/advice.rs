@@ -21,12 +21,22 @@ pub fn of(summary: &Summary) -> Advice {
         let more = if summary.stated.ram.is_some() { "a larger --ram" } else { "more RAM" };
         advice.remedies.insert(0, format!("{more}, so that less is read from the disk"));
     }
-    let speeds = summary.predicted_decode_tps_with_q8.zip(summary.predicted_by_prompt.last());
-    if let Some((with, full)) = speeds.filter(|(with, full)| *with >= WORTHWHILE_GAIN * full.decode_tps) {
-        let gain = format!("would write {with:.1} tokens a second at a full context, and not {:.1}", full.decode_tps);
-        advice.remedies.insert(0, format!("--kv q8, which loses a little quality and {gain}"));
-    }
+    advice.remedies.splice(..0, eight_bit_cache(summary));
     advice
+}
+
+fn eight_bit_cache(summary: &Summary) -> Option<String> {
+    let full = summary.predicted_by_prompt.last()?;
+    let gain = |verb: &str, with: Option<f64>, without: f64, digits: usize| {
+        let with = with.filter(|&with| with >= WORTHWHILE_GAIN * without)?;
+        Some(format!("{verb} {with:.digits$} tokens a second, and not {without:.digits$}"))
+    };
+    let gains = [
+        gain("write", summary.predicted_decode_tps_with_q8, full.decode_tps, 1),
+        gain("read", summary.predicted_prefill_tps_with_q8, full.prefill_tps, 0),
+    ];
+    let gains = gains.into_iter().flatten().reduce(|writing, reading| format!("{writing}, and {reading}"))?;
+    Some(format!("--kv q8, which loses a little quality; with a prompt of {} tokens it would {gains}", full.tokens))
 }
 
 fn for_bottleneck(summary: &Summary) -> Advice {

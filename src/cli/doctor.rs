@@ -83,7 +83,7 @@ pub fn run(args: Args) -> Result<()> {
 /// Measures a machine with a GPU, unless that has been done. The speeds decide how its CPU and its cards share the work.
 pub fn measure_once(backend: Option<Backend>) {
     let Some(cards) = Cache::machine().cards_to_measure(backend) else { return };
-    tracing::info!("measuring this machine, which takes a few seconds the first time");
+    tracing::info!("measuring this machine for a few seconds; if it is busy now, run `powerinfer doctor` later");
     let measured = measure(&cards).map_err(|why| anyhow!(why));
     if let Err(error) = measured.and_then(|measurement| keep(&measurement.to_toml())) {
         tracing::warn!("speeds are estimated, since they could not be measured: {error:#}; try `powerinfer doctor`");

@@ -72,7 +72,7 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
     let pinned = Some(summary.pinned_bytes).filter(|_| summary.pin_limit.is_some());
     let pinned = pinned.map(|bytes| format!(", of which {} is pinned", ByteSize(bytes))).unwrap_or_default();
     let on_cpu = Some(layers_on("cpu")).filter(|&count| count > 0);
-    let on_cpu = on_cpu.map(|count| format!(", and the CPU runs {count} whole layers")).unwrap_or_default();
+    let on_cpu = on_cpu.map(|count| format!(", and the CPU runs the attention of {count} layers")).unwrap_or_default();
     add("RAM", format!("{}{pinned}{on_cpu}", ByteSize(summary.host_bytes)));
     match [summary.disk_bytes, summary.disk_bytes_per_token].map(ByteSize) {
         [ByteSize(0), _] => {}
@@ -108,7 +108,21 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
     );
     if let [_, .., full] = summary.predicted_by_prompt[..] {
         let [writing, reading] = [full.decode_tps, full.prefill_tps];
-        add("", format!("with a prompt that fills the context, it writes {writing:.1} and reads {reading:.0}"));
+        add(
+            "",
+            format!(
+                "with a prompt that fills the context, it writes {writing:.1} and reads {reading:.0} tokens a second"
+            ),
+        );
+    }
+    if summary.prefill_chunk > summary.long_chunks_above {
+        add(
+            "",
+            format!(
+                "long prompts go in chunks of {} tokens, which fetch the weights from RAM less often",
+                summary.prefill_chunk
+            ),
+        );
     }
     let longer = summary.longer_contexts.iter().map(|(context, speed)| format!("{speed:.1} with --ctx {context}"));
     if !summary.longer_contexts.is_empty() {

@@ -25,6 +25,7 @@ mod routing;
 mod sequences;
 mod shared_prefill;
 mod sparsity;
+mod spilled;
 mod stalls;
 mod streams;
 mod tiers;

@@ -1,7 +1,7 @@
 //! What the compiler decides, and that it decides the same each time.
 
 use models::synthetic::{Spec, write_imatrix};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::sandbox::{Sandbox, spec};
 
@@ -105,7 +105,7 @@ fn the_hosts_memory_limits_the_default_context() {
     let plan = |memory: &str| {
         sandbox.write("host.toml", format!("[host]\nmemory = '{memory}'"));
         let (_, plan, log) = sandbox.run("powerinfer-compile model.gguf --target host.toml --dry-run --json");
-        (serde_json::from_str::<serde_json::Value>(&plan).unwrap()["context"].clone(), log.contains("cannot spare"))
+        (serde_json::from_str::<Value>(&plan).unwrap()["context"].clone(), log.contains("cannot spare"))
     };
     assert_eq!(
         ["1GiB", "236MiB", "1MiB"].map(plan),
@@ -118,4 +118,41 @@ fn compiling_again_keeps_the_type_of_the_cache() {
     let sandbox = Sandbox::new();
     sandbox.succeeds("powerinfer-compile model.gguf --target cpu --kv q8");
     assert_eq!(sandbox.json("powerinfer-compile model.pinfer --target 1050ti --dry-run --json")["kv"], "q8");
+}
+
+/// A sequence's state takes 2 MiB, and its cache 32.
+fn write_hybrid(sandbox: &Sandbox) {
+    let state = Spec { key_heads: 4, value_heads: 8, state_width: 128, width: 64, ..Spec::default() };
+    let spec = Spec { architecture: "qwen35", layers: 8, ffn: 16_384, context: 16_384, types: vec!["Q4_0"], ..state };
+    spec.write(sandbox.path("model.gguf")).unwrap();
+}
+
+fn on_cpu(plan: &Value) -> Vec<&Value> {
+    plan["layers"].as_array().unwrap().iter().filter(|layer| layer["device"] == "cpu").collect()
+}
+
+#[test]
+fn room_for_more_replies_does_not_push_layers_to_the_cpu() {
+    let sandbox = Sandbox::new();
+    write_hybrid(&sandbox);
+    let plan = |flags: &str| sandbox.json(&format!("powerinfer-compile model.gguf --ctx 16k --dry-run --json {flags}"));
+    assert_eq!(plan("--target 3060")["state_slots"], 4);
+    let [stated, chosen] = ["--parallel 4", ""].map(|flag| plan(&format!("--target 3060:106MiB {flag}")));
+    assert!(stated["state_slots"] == 4 && !on_cpu(&stated).is_empty(), "{stated}");
+    assert!(chosen["state_slots"].as_u64() < Some(4) && on_cpu(&chosen).is_empty(), "{chosen}");
+}
+
+#[test]
+fn layers_on_the_cpu_leave_their_ffn_to_the_card_and_an_eight_bit_cache_is_suggested() {
+    let sandbox = Sandbox::new();
+    write_hybrid(&sandbox);
+    let compile = "powerinfer-compile model.gguf --ctx 16k --target 3060:100MiB --dry-run";
+    let [plan, smaller] = ["", "--kv q8"].map(|flag| sandbox.json(&format!("{compile} --json {flag}")));
+    assert!(on_cpu(&plan)[0]["streamed"] != 0 && on_cpu(&smaller).is_empty(), "{plan} {smaller}");
+
+    let found = smaller["predicted_by_prompt"].as_array().unwrap().last().unwrap()["prefill_tps"].as_f64().unwrap();
+    let promised = plan["predicted_prefill_tps_with_q8"].as_f64().unwrap();
+    assert!((0.9..1.1).contains(&(promised / found)), "{promised} was promised, and not {found}");
+    let text = sandbox.succeeds(compile);
+    assert!(text.contains("--kv q8") && text.contains(&format!("read {promised:.0} tokens a second")), "{text}");
 }

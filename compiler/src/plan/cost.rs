@@ -11,7 +11,7 @@ const GPU_EFFICIENCY: f64 = 0.85;
 /// The share that attention reaches, as it reads the cache.
 const CACHE_EFFICIENCY: f64 = 0.6;
 /// Where plans are compared: after a prompt of 512 tokens and a short reply.
-pub(crate) const POSITION: usize = 576;
+const POSITION: usize = 576;
 /// The share of the host's read bandwidth that products reach.
 const CPU_EFFICIENCY: f64 = 0.9;
 /// What a kernel in a graph costs beyond its bytes: starting, ramping up and draining.

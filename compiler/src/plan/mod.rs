@@ -15,11 +15,10 @@ mod units;
 
 use std::str::FromStr;
 
-pub(crate) use arrange::{ranked, speed_ratio};
+pub(crate) use arrange::{Candidate, eight_bit_gains, ranked, speed_ratio};
 use artifact::Capacity;
 use artifact::profile::Guesser;
 pub(crate) use budget::Sparsity;
-pub(crate) use cost::POSITION;
 pub(crate) use draft::{ACCEPTANCE, DraftPlan};
 use kernels_ir::table::PAGE_TOKENS;
 pub use lookahead::Predictor;
@@ -67,6 +66,8 @@ pub(crate) struct Plan {
     pub draft: Option<Box<DraftPlan>>,
     /// What the placements take on each card, without scratch, staging and the drafter.
     pub placed_bytes: Vec<u64>,
+    /// What was left free for those.
+    pub overheads: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,12 +133,18 @@ impl Plan {
             stages: Units::of_all(staged, keeping, false).into_iter().map(place).collect(),
             draft: None,
             placed_bytes: vec![],
+            overheads: vec![],
         }
     }
 
     /// The stages before the head.
     pub fn body(&self) -> &[Placement] {
         &self.stages[..self.stages.len() - 1]
+    }
+
+    /// Whether the CPU computes a stage of the body for want of room on the cards. Prefill then goes at the CPU's pace.
+    pub fn spills(&self) -> bool {
+        !self.cards.is_empty() && self.body().iter().any(|stage| stage.gpus.is_empty())
     }
 
     /// The stages up to the last whose work is kept, in a store or by the drafter. The others serve only the logits.
@@ -192,6 +199,7 @@ impl Plan {
             lookahead: None,
             draft: None,
             placed_bytes: vec![],
+            overheads: vec![],
             ..self.clone()
         }
     }

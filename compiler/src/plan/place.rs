@@ -93,6 +93,7 @@ impl Placer<'_> {
             stages,
             draft: None,
             placed_bytes,
+            overheads: overheads.to_vec(),
             tiers: Default::default(),
         };
         Some(plan.with_tiers(self.options, self.table_bytes, self.gram_rows))
@@ -111,7 +112,8 @@ impl Placer<'_> {
     }
 
     /// Gives each card a run of layers, in proportion to its memory. When they cannot all be resident, the head goes
-    /// to the CPU first, since prefill runs it on one row only, and then the first layers do.
+    /// to the CPU first, since prefill runs it on one row only, and then the first layers do. Their dense FFNs stay with a card,
+    /// where they need no memory, and prefill is many times as fast.
     ///
     /// Returns, for each card, the share of its layers' neurons that it would take given room.
     fn by_layer(&self, stages: &mut [Stage], room: &[f64]) -> Option<Vec<f64>> {
@@ -130,7 +132,10 @@ impl Placer<'_> {
         let with_head = deal_layers(&needs, room, head.weights()).filter(|cards| cards.iter().all(Option::is_some));
         head.whole(with_head.is_some().then_some(last));
         let cards = with_head.or_else(|| deal_layers(&needs, room, 0.0))?;
-        layers.iter_mut().zip(cards).for_each(|(layer, gpu)| layer.iter_mut().for_each(|stage| stage.whole(gpu)));
+        let first = cards.iter().find_map(|&gpu| gpu);
+        for (layer, gpu) in layers.iter_mut().zip(cards) {
+            layer.iter_mut().for_each(|stage| stage.whole(gpu.or(first.filter(|_| stage.units.kind == Kind::Neurons))));
+        }
         Some(vec![1.0; room.len()])
     }
 

@@ -70,19 +70,24 @@ impl Machine {
         target
     }
 
-    /// The cards that `auto` would take, if there are any and no card has been measured yet.
+    /// The cards that `auto` would take, if there are any and they have yet to be measured.
     pub fn cards_to_measure(&self, backend: Option<Backend>) -> Option<Vec<engine::Card>> {
-        let kept = self.measurement.as_deref().filter(|path| path.exists());
-        if kept.is_some_and(|path| !file::read(path).is_ok_and(|kept| kept.cards.is_empty())) {
-            return None;
-        }
         let cuda = engine::cards().into_iter().flatten().filter(Card::is_supported);
         let cards = match (backend, Vec::from_iter(cuda)) {
             (Some(Backend::Vulkan), _) => Backend::vulkan_gpus().ok()?,
             (None, cuda) if cuda.is_empty() && Backend::may_fall_back() => Backend::vulkan_gpus().ok()?,
             (_, cuda) => cuda,
         };
-        (!cards.is_empty()).then_some(cards)
+        self.lacks_measurement(&cards, backend.is_none() && Backend::may_fall_back()).then_some(cards)
+    }
+
+    /// Only the machine's usual cards replace others, or commands that choose between two would measure and compile at every
+    /// start. A file that is damaged, or that a person has changed, stays.
+    fn lacks_measurement(&self, cards: &[engine::Card], are_usual: bool) -> bool {
+        let found = Vec::from_iter(cards.iter().map(|card| self.card(card)));
+        let differs = |kept: file::Description| kept.cards.is_empty() || are_usual && !are_alike(&kept.cards, &found);
+        let is_outdated = |path: &Path| file::is_measurement(path) && file::read(path).is_ok_and(differs);
+        !cards.is_empty() && self.measurement.as_deref().filter(|path| path.exists()).is_none_or(is_outdated)
     }
 
     /// Measures this machine's cores, these cards, and the disk of any folder, which takes a few seconds.
@@ -113,9 +118,7 @@ impl Machine {
     fn describe(&self, cores: usize, cards: &[engine::Card]) -> Target {
         let mut target = self.rated(cores, cards);
         let Some((path, kept)) = self.kept() else { return target };
-        let kinds =
-            |cards: &[Card]| cards.iter().map(|c| (c.name.clone(), c.processors, c.dialect)).collect::<Vec<_>>();
-        if kept.cores != Some(cores) || kinds(&kept.cards) != kinds(&target.cards) {
+        if kept.cores != Some(cores) || !are_alike(&kept.cards, &target.cards) {
             tracing::info!("estimating speeds, since {path:?} is of other cards or cores; run `powerinfer doctor`");
             return target;
         }
@@ -131,7 +134,8 @@ impl Machine {
 
     fn kept(&self) -> Option<(&Path, file::Description)> {
         let path = self.measurement.as_deref().filter(|path| path.exists())?;
-        let unusable = |why: &String| tracing::warn!("{why}. Speeds are estimated until `powerinfer doctor` is run");
+        let unusable =
+            |why: &String| tracing::warn!("{why}. Speeds are estimated; delete that file, and run `powerinfer doctor`");
         Some((path, file::read(path).inspect_err(unusable).ok()?))
     }
 
@@ -188,6 +192,11 @@ impl Card {
     }
 }
 
+fn are_alike(kept: &[Card], found: &[Card]) -> bool {
+    let kinds = |cards: &[Card]| Vec::from_iter(cards.iter().map(|c| (c.name.clone(), c.processors, c.dialect)));
+    kinds(kept) == kinds(found)
+}
+
 /// Rounded down, since what the kernel keeps for itself wavers from boot to boot.
 fn usable_bytes() -> Option<u64> {
     let total_bytes = system::MemoryLimit::read()?.total_bytes;
@@ -235,6 +244,26 @@ mod tests {
         }
         std::fs::write(&file, "[host").unwrap();
         assert_eq!(machine.describe(2, &cards), machine.rated(2, &cards));
+    }
+
+    #[test]
+    fn a_new_card_is_measured_unless_it_is_only_chosen_for_now() {
+        let (folder, cards, others) = (tempfile::TempDir::new().unwrap(), [found("Card", 28)], [found("Another", 28)]);
+        let path = folder.path().join("machine.toml");
+        let machine = Machine { measurement: Some(path.clone()), headroom_bytes: None };
+        let text = |cards| Measurement { cores: 2, target: machine.rated(2, cards) }.to_toml();
+        assert!(machine.lacks_measurement(&cards, false) && !machine.lacks_measurement(&[], true));
+        std::fs::write(&path, text(&[])).unwrap();
+        assert!(machine.lacks_measurement(&cards, false));
+
+        std::fs::write(&path, text(&cards)).unwrap();
+        assert!(!machine.lacks_measurement(&cards, true));
+        assert!(machine.lacks_measurement(&others, true) && !machine.lacks_measurement(&others, false));
+
+        for kept in ["[host", &format!("# Mine\n{}", text(&cards))] {
+            std::fs::write(&path, kept).unwrap();
+            assert!(!machine.lacks_measurement(&others, true));
+        }
     }
 
     #[test]

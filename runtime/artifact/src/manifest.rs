@@ -94,6 +94,9 @@ pub struct Summary {
     /// With the context full, if the plan were made for an 8-bit cache and is not.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub predicted_decode_tps_with_q8: Option<f64>,
+    /// Likewise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub predicted_prefill_tps_with_q8: Option<f64>,
     /// The most tokens of a prompt that one step reads.
     #[serde(default = "default_chunk")]
     pub prefill_chunk: usize,

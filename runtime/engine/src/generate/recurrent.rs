@@ -18,7 +18,7 @@ use crate::{Limits, StepError, Stepper};
 const OPENING_TOKENS: usize = 32;
 /// A question about a document, with the opening of its answer, is seldom longer than this.
 const QUESTION_TOKENS: usize = 96;
-/// The most chunks of a prompt between two checkpoints.
+/// After so many short chunks' tokens, a checkpoint is due.
 const CHUNKS_PER_CHECKPOINT: usize = 8;
 
 #[derive(Default)]

@@ -24,6 +24,8 @@ const HAND_OFF_SECONDS: f64 = 100e-6;
 const GATHER_EFFICIENCY: f64 = 0.88;
 /// The share of a GPU's work on a layer of experts during which its link rests: routing before, and the last experts and the sum after.
 const UNHIDDEN: f64 = 0.25;
+/// With only two staging buffers, a link and a GPU wait for each other for this share of the quicker one's time.
+const TAKING_TURNS: f64 = 0.25;
 /// The share of a layer's time that the CPU must save. Less is within the error of the price.
 const LEAST_GAIN: f64 = 0.05;
 
@@ -132,10 +134,11 @@ impl Plan {
             // The rows' way to the host is in the CPU's costs, so this is their sums' way back.
             let hand_off = if cpu_helps { rows_bytes / link + HAND_OFF_SECONDS } else { 0.0 };
             let computing = card.prefill_seconds(&units, share, [rows, position], self.width);
-            let (efficiency, unhidden) =
-                if placement.has_experts() { (GATHER_EFFICIENCY, UNHIDDEN) } else { (1.0, 0.0) };
-            let carrying = f64::max(crossing / link, sharing * self.passing_seconds(crossing)) / efficiency;
-            f64::max(computing, carrying + unhidden * computing) + hand_off
+            let carrying = f64::max(crossing / link, sharing * self.passing_seconds(crossing));
+            match placement.has_experts() {
+                true => f64::max(computing, carrying / GATHER_EFFICIENCY + UNHIDDEN * computing) + hand_off,
+                false => computing.max(carrying) + TAKING_TURNS * computing.min(carrying),
+            }
         };
         let floats =
             (FLOAT_SLOWDOWN - 1.0) * units.float_products + FLOAT_SLOWDOWN * units.attention_products(position);

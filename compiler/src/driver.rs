@@ -114,10 +114,8 @@ fn wants_drafter(staged: &Staged<'_>) -> bool {
 /// Fits a plan, with the drafter if that is asked for or worth its memory.
 fn fit_with_drafter(staged: &Staged<'_>, placer: &Placer<'_>) -> Option<(Plan, Lowered)> {
     let usual = fit(staged, placer, wants_drafter(staged))?;
-    let pays = |(plan, _): &(Plan, Lowered)| {
-        plan.best_round().is_some_and(|(_, seconds)| seconds < usual.0.decode_seconds())
-            && (!plan.spills() || reads_like(plan, &usual.0))
-    };
+    let pays =
+        |(plan, _): &(Plan, Lowered)| plan.best_round().is_some_and(|(_, seconds)| seconds < usual.0.decode_seconds());
     let is_open = staged.draft.is_some() && usual.0.draft.is_none();
     Some(is_open.then(|| fit(staged, placer, true)).flatten().filter(pays).unwrap_or(usual))
 }

@@ -1,6 +1,6 @@
 //! Chooses a context and an arrangement, and plans and lowers in turn until the program fits the cards.
 
-use std::cell::LazyCell;
+use std::cell::OnceCell;
 use std::cmp::Reverse;
 
 use artifact::{ByteSize, Program};
@@ -52,11 +52,12 @@ pub(crate) fn choose(
         steps = steps.iter().flat_map(each).collect();
     }
     let fit_any = |ranked: &[Candidate<'_>]| ranked.iter().find_map(|own| fit_with_chunks(staged, &own.placer));
-    let least = LazyCell::new(|| fit_any(&steps[0].1));
-    let is_bearable =
-        |(plan, _): &(Plan, Lowered)| !plan.spills() || least.as_ref().is_none_or(|(least, _)| reads_like(plan, least));
+    let (least, fit_least) = (OnceCell::new(), || fit_any(&steps[0].1));
+    let is_bearable = |(plan, _): &(Plan, Lowered)| {
+        !plan.spills() || least.get_or_init(fit_least).as_ref().is_none_or(|(least, _)| reads_like(plan, least))
+    };
     let roomier = steps[1..].iter().rev().filter_map(|(_, ranked)| fit_any(ranked)).find(is_bearable);
-    let (plan, lowered) = roomier.or_else(|| fit_any(&steps[0].1)).ok_or_else(|| {
+    let (plan, lowered) = roomier.or_else(|| least.into_inner().unwrap_or_else(fit_least)).ok_or_else(|| {
         // One roomy card needs least, and is the quickest to plan for.
         let placers = steps[0].1.iter().map(|candidate| &candidate.placer);
         let simplest = placers
@@ -159,6 +160,7 @@ fn fit(staged: &Staged<'_>, placer: &Placer<'_>, drafts: bool) -> Option<(Plan, 
             if shares_memory && needed.max(plan.host_weights_and_cache() as u64) > budget_bytes {
                 return None;
             }
+            plan.overheads[gpu] = needed.saturating_sub(plan.placed_bytes[gpu]).max(*overhead);
             if needed > budget_bytes {
                 // It grows each time, so the loop ends.
                 *overhead = needed.saturating_sub(plan.placed_bytes[gpu]).max(*overhead + (1 << 20));

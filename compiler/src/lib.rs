@@ -45,7 +45,7 @@ pub use target::{Backend, Card, Host, Machine, Measurement, Target};
 pub use templates::ops::CacheType;
 
 /// The rows of a short chunk, which is enough to fill a GPU. A plan with cold weights may also have longer ones.
-const PREFILL_ROWS: usize = 512;
+pub const PREFILL_ROWS: usize = 512;
 
 #[derive(Clone, Debug)]
 pub struct Options {

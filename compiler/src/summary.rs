@@ -7,7 +7,7 @@ use kernels_ir::task::Task;
 
 use crate::driver::LONGEST_DEFAULT_CONTEXT;
 use crate::pack::{count, joined};
-use crate::plan::{ACCEPTANCE, Keeping, Kind, Placement, Plan, Site, eight_bit_gains, speed_ratio};
+use crate::plan::{ACCEPTANCE, Keeping, Kind, Placement, Plan, Site, sketch};
 use crate::stages::Staged;
 use crate::{CacheType, Options, PREFILL_ROWS, Predictor, Source, Split, Target};
 
@@ -90,10 +90,17 @@ fn of_generating(
         .into_iter()
         .map(|times| times * context)
         .filter(|&longer| longer <= graph.max_context && !plan.cards.is_empty());
-    let ratio = |context| speed_ratio(staged, target, options, plan.keeping, Keeping { context, ..plan.keeping });
-    let longer = longer.map(|longer| (longer, predicted_decode_tps * ratio(longer).min(1.0)));
-    let has_halves = plan.keeping.kv == CacheType::F16;
-    let q8_gains = has_halves.then(|| eight_bit_gains((staged, target, options), plan, context)).flatten();
+    // Sketches are compared with one another, so that what they leave out cancels.
+    let with = |keeping| sketch((staged, target, options), plan, keeping);
+    let same = with(plan.keeping);
+    let longer = longer.filter_map(|context| {
+        let other = with(Keeping { context, ..plan.keeping }).filter(|other| !other.spills())?;
+        Some((context, predicted_decode_tps * (same.as_ref()?.decode_seconds() / other.decode_seconds()).min(1.0)))
+    });
+    let q8 = with(Keeping { kv: CacheType::Q8, ..plan.keeping }).filter(|_| plan.keeping.kv == CacheType::F16);
+    let with_q8 = |speed: fn(&Plan, usize) -> f64| {
+        Some(speed(plan, context) * speed(q8.as_ref()?, context) / speed(same.as_ref()?, context))
+    };
     let fit = plan.sparsity.as_ref().and_then(|sparsity| sparsity.fit.as_ref());
     let [host_bytes, disk_bytes] = in_ram_and_on_disk(plan, program);
     Summary {
@@ -114,12 +121,12 @@ fn of_generating(
         predicted_decode_tps,
         predicted_prefill_tps: plan.prefill_tps(PREFILL_ROWS.min(context)),
         predicted_by_prompt: by_prompt(plan, context),
-        predicted_decode_tps_with_q8: q8_gains.map(|[gain, _]| gain / plan.decode_seconds_at(context)),
-        predicted_prefill_tps_with_q8: q8_gains.map(|[_, gain]| gain * plan.prefill_tps(context)),
+        predicted_decode_tps_with_q8: with_q8(|plan, tokens| 1.0 / plan.decode_seconds_at(tokens)),
+        predicted_prefill_tps_with_q8: with_q8(Plan::prefill_tps),
         prefill_chunk: plan.chunk,
         long_chunks_above: plan.long_chunks_above(),
         bottleneck: plan.bottleneck(),
-        longer_contexts: longer.filter(|&(_, speed)| speed > 0.0).collect(),
+        longer_contexts: longer.collect(),
         decode_bytes_per_token: plan.decode_bytes(),
         cpu_bytes_per_token: plan.fixed_traffic(|site| matches!(site, Site::Cpu | Site::Kept)),
         link_bytes_per_token: plan.fixed_traffic(|site| matches!(site, Site::Streamed(_))),

@@ -16,6 +16,8 @@ use crate::text_file::tidy;
 const DEFAULT_LIMIT: ByteSize = ByteSize(48 << 30);
 /// An artifact that was made for a busy card, or for a far longer context, would be slow for good.
 const LEAST_SPEED: f64 = 0.85;
+/// A plan with more context has no speed of its own for a shorter prompt than this.
+const SHORTEST_PRICED: usize = compiler::PREFILL_ROWS;
 
 /// The artifact that compiling now would give.
 pub struct Wanted<'a> {
@@ -64,10 +66,12 @@ impl Entry {
 
 /// Whether an artifact that is planned so does the job of the other plan, on the cards that the other was made for.
 fn stands_in(plan: &Summary, other: &Summary) -> bool {
+    let reading = |summary: &Summary| summary.predicted_for(other.context).prefill_tps;
     plan.gpus.iter().zip(&other.gpus).all(|(gpu, card)| gpu.planned_bytes <= card.budget_bytes)
         && plan.context >= other.context
         && plan.state_slots == other.state_slots
         && plan.predicted_decode_tps >= LEAST_SPEED * other.predicted_decode_tps
+        && (other.context < SHORTEST_PRICED || reading(plan) >= LEAST_SPEED * reading(other))
 }
 
 impl Cache {
@@ -252,5 +256,12 @@ mod tests {
         assert!(stands_in(&plan(3400, 19.0), &idle));
         assert!(!stands_in(&idle, &plan(3400, 19.0)));
         assert!(!stands_in(&plan(1000, 10.0), &idle));
+    }
+
+    #[test]
+    fn a_longer_context_that_reads_far_more_slowly_does_not_serve() {
+        let reading = |context, predicted_prefill_tps| Summary { context, predicted_prefill_tps, ..plan(3500, 20.0) };
+        assert!(stands_in(&reading(48 << 10, 400.0), &reading(32 << 10, 430.0)));
+        assert!(!stands_in(&reading(48 << 10, 180.0), &reading(32 << 10, 430.0)));
     }
 }

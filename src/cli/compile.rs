@@ -26,7 +26,7 @@ pub struct Args {
     /// Tokens of cache to leave room for, such as 64k [default: the most, up to 32768, that costs under 10% of speed]
     #[arg(long, value_name = "N", value_parser = tokens)]
     ctx: Option<usize>,
-    /// Sequences to leave room for [default: 4, fewer where windows would slow the model, or an artifact's own]
+    /// Sequences to leave room for [default: 4, fewer where that would slow the model, or an artifact's own]
     #[arg(long, value_name = "N", value_parser = positive)]
     parallel: Option<usize>,
     /// The most RAM to use when it runs, such as 12GiB; weights past that stay on disk [default: most of the target's, or an artifact's own]

@@ -22,7 +22,7 @@ pub struct Pull {
     /// Tokens of cache to leave room for, such as 64k [default: the most, up to 32768, that costs under 10% of speed]
     #[arg(long, value_name = "N", value_parser = tokens)]
     ctx: Option<usize>,
-    /// Sequences to leave room for [default: 4, or fewer where windows would slow the model]
+    /// Sequences to leave room for [default: 4, or fewer where that would slow the model]
     #[arg(long, value_name = "N", value_parser = positive)]
     parallel: Option<usize>,
     /// The most RAM to use when it runs, such as 12GiB; weights past that stay on disk [default: most of the target's]

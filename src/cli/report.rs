@@ -72,7 +72,7 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
     let pinned = Some(summary.pinned_bytes).filter(|_| summary.pin_limit.is_some());
     let pinned = pinned.map(|bytes| format!(", of which {} is pinned", ByteSize(bytes))).unwrap_or_default();
     let on_cpu = Some(layers_on("cpu")).filter(|&count| count > 0);
-    let on_cpu = on_cpu.map(|count| format!(", and the CPU runs the attention of {count} layers")).unwrap_or_default();
+    let on_cpu = on_cpu.map(|count| format!(", and the CPU runs {count} of the layers")).unwrap_or_default();
     add("RAM", format!("{}{pinned}{on_cpu}", ByteSize(summary.host_bytes)));
     match [summary.disk_bytes, summary.disk_bytes_per_token].map(ByteSize) {
         [ByteSize(0), _] => {}
@@ -119,7 +119,7 @@ pub fn plan_lines(summary: &Summary) -> Vec<(String, String)> {
         add(
             "",
             format!(
-                "long prompts go in chunks of {} tokens, which fetch the weights from RAM less often",
+                "long prompts go in chunks of {} tokens, which fetch what the GPU lacks less often",
                 summary.prefill_chunk
             ),
         );

@@ -150,14 +150,14 @@ pub fn too_deep() -> (Spec, Way) {
 }
 
 #[test]
-fn whole_layers_on_the_cpu_beside_a_simulated_gpu() {
+fn layers_on_the_cpu_beside_a_simulated_gpu() {
     let (spec, way) = too_deep();
     check(vec![spec], &[way], &simulated(), SHORT);
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn whole_layers_on_the_cpu_beside_a_real_gpu() {
+fn layers_on_the_cpu_beside_a_real_gpu() {
     let (spec, way) = too_deep();
     check(vec![spec], &[way], &real_gpu(), LONG);
 }

@@ -143,6 +143,15 @@ fn room_for_more_replies_does_not_push_layers_to_the_cpu() {
 }
 
 #[test]
+fn a_longer_context_is_not_offered_if_it_would_push_layers_to_the_cpu() {
+    let sandbox = Sandbox::new();
+    write_hybrid(&sandbox);
+    let plan = sandbox.json("powerinfer-compile model.gguf --ctx 4k --target 3060:100MiB --dry-run --json");
+    let offered = Vec::from_iter(plan["longer_contexts"].as_array().unwrap().iter().map(|longer| &longer[0]));
+    assert_eq!(offered, [8192], "{plan}");
+}
+
+#[test]
 fn layers_on_the_cpu_leave_their_ffn_to_the_card_and_an_eight_bit_cache_is_suggested() {
     let sandbox = Sandbox::new();
     write_hybrid(&sandbox);

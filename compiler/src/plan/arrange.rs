@@ -6,7 +6,7 @@ use models::graph::Store;
 
 use super::{Keeping, Placer, Plan, Split, Units};
 use crate::stages::Staged;
-use crate::{CacheType, Card, Options, PREFILL_ROWS, Profile, Target};
+use crate::{Card, Options, PREFILL_ROWS, Profile, Target};
 
 /// Tokens of prompt that are read for each token of a reply, when arrangements are compared.
 const PROMPT_TOKENS: f64 = 4.0;
@@ -30,29 +30,15 @@ impl Candidate<'_> {
     }
 }
 
-/// How decoding's speed would change with another cache: 0.9 means a tenth slower, and 0 that it does not fit.
-pub(crate) fn speed_ratio(staged: &Staged<'_>, target: &Target, options: &Options, from: Keeping, to: Keeping) -> f64 {
-    let seconds = |keeping| Some(ranked(staged, None, target, options, keeping)[0].plan.as_ref()?.decode_seconds());
-    seconds(from).zip(seconds(to)).map_or(0.0, |(from, to)| from / to)
-}
-
-/// What an 8-bit cache would multiply a plan's speeds by after a prompt of so many tokens: decoding's, and then prefill's.
-pub(crate) fn eight_bit_gains(
+/// About what a fitted plan would be with another cache, if that fits. It is placed with the same room for scratch, and not lowered.
+pub(crate) fn sketch(
     (staged, target, options): (&Staged<'_>, &Target, &Options),
     plan: &Plan,
-    tokens: usize,
-) -> Option<[f64; 2]> {
-    let with = |kv| {
-        let placers = ranked(staged, None, target, options, Keeping { kv, ..plan.keeping }).into_iter();
-        let placer =
-            placers.map(|own| own.placer).find(|own| (&own.chosen, own.split) == (&plan.chosen, plan.split))?;
-        Placer { chunk: plan.chunk, ..placer }.place(&plan.overheads)
-    };
-    let (from, to) = (with(plan.keeping.kv)?, with(CacheType::Q8)?);
-    Some([
-        from.decode_seconds_at(tokens) / to.decode_seconds_at(tokens),
-        to.prefill_tps(tokens) / from.prefill_tps(tokens),
-    ])
+    keeping: Keeping,
+) -> Option<Plan> {
+    let Candidate { placer, plan: guessed, .. } = ranked(staged, None, target, options, keeping).swap_remove(0);
+    let overheads = vec![plan.overheads.iter().copied().max().unwrap_or(0); placer.cards.len()];
+    guessed.and(Placer { chunk: plan.chunk, ..placer }.place(&overheads))
 }
 
 /// Each arrangement of the cards that is worth pricing, fastest first.

@@ -15,7 +15,7 @@ mod units;
 
 use std::str::FromStr;
 
-pub(crate) use arrange::{Candidate, eight_bit_gains, ranked, speed_ratio};
+pub(crate) use arrange::{Candidate, ranked, sketch};
 use artifact::Capacity;
 use artifact::profile::Guesser;
 pub(crate) use budget::Sparsity;
@@ -66,7 +66,7 @@ pub(crate) struct Plan {
     pub draft: Option<Box<DraftPlan>>,
     /// What the placements take on each card, without scratch, staging and the drafter.
     pub placed_bytes: Vec<u64>,
-    /// What was left free for those.
+    /// What is left free for those.
     pub overheads: Vec<u64>,
 }
 

@@ -105,7 +105,7 @@ pub struct Summary {
     pub long_chunks_above: usize,
     /// What decoding is predicted to spend the most time waiting for, in words.
     pub bottleneck: String,
-    /// Longer contexts that could be compiled for, each with the speed of decoding that is predicted then.
+    /// Longer contexts whose caches the cards could hold, each with the speed of decoding that is predicted then.
     pub longer_contexts: Vec<(usize, f64)>,
     /// The weights that decoding one token reads, on all devices together.
     pub decode_bytes_per_token: u64,

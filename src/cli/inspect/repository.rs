@@ -25,7 +25,7 @@ pub struct Flags {
     /// The type of the cache: f16 or q8 [default: f16]
     #[arg(long, value_name = "TYPE", value_parser = crate::cli::compile::cache_type)]
     kv: Option<CacheType>,
-    /// Sequences to leave room for [default: 4, or fewer where windows would slow the model]
+    /// Sequences to leave room for [default: 4, or fewer where that would slow the model]
     #[arg(long, value_name = "N", value_parser = positive)]
     parallel: Option<usize>,
     /// The most RAM to use, such as 12GiB [default: as in compiling]

@@ -51,9 +51,10 @@ fn a_card_that_is_short_of_memory_keeps_windows_for_fewer_sequences() {
     let spec =
         Spec { layers: 2, ffn: 16_384, heads: 16, kv_heads: 16, head_width: 128, context: 32_768, ..Spec::default() };
     let source = with_window(&spec, 6000);
-    for (target, slots) in [("h100", 4), ("1050ti:260MiB", 2)] {
+    for (target, slots) in [("h100", 4), ("1050ti:360MiB", 2), ("1050ti:260MiB", 1)] {
         let compilation = Compilation::plan(&source, &Target::parse(target).unwrap(), &Default::default()).unwrap();
         assert_eq!((compilation.summary().context, compilation.summary().state_slots), (32_768, slots), "{target}");
+        assert!(compilation.summary().layers.iter().all(|layer| layer.device == "gpu0"), "{target}");
     }
 }
 

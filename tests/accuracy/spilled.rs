@@ -4,7 +4,8 @@ use compiler::{Compilation, Source, Target};
 use engine::Settings;
 use models::synthetic::Spec;
 
-use crate::rig::{BOUND, Subject, Way, generate, on, real_gpu, simulated};
+use crate::rig::{BOUND, Subject, Way, described, generate, real_gpu, simulated};
+use crate::vulkan::software;
 
 const CONTEXT: usize = 65_536;
 
@@ -25,7 +26,7 @@ fn hybrid() -> Spec {
 /// With long chunks, on the smallest such card that takes them.
 fn cramped(source: &Source, card: &str) -> Way {
     let way = |mib| {
-        let mut way = on(&format!("{card}:{mib}MiB"));
+        let mut way = described(&format!("[[gpu]]\nname = '{card}'\nmemory = '{mib}MiB'\nshares_memory = false"));
         (way.options.context, way.options.prefill_chunk) = (Some(CONTEXT), Some(1024));
         way
     };
@@ -50,6 +51,12 @@ fn check(specs: &[Spec], cards: &[&str], settings: &[Settings], steps: &[usize])
 #[test]
 fn on_a_simulated_gpu() {
     check(&[hybrid()], &["1050ti"], &simulated(), &[520, 1, 2, 12]);
+}
+
+#[test]
+#[ignore = "needs lavapipe"]
+fn on_lavapipe() {
+    check(&[hybrid()], &["lavapipe"], &software(), &[520, 1, 2, 12]);
 }
 
 #[test]

@@ -81,13 +81,15 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// Measures a machine with a GPU, unless that has been done. The speeds decide how its CPU and its cards share the work.
-pub fn measure_once(backend: Option<Backend>) {
-    let Some(cards) = Cache::machine().cards_to_measure(backend) else { return };
+/// Returns whether it tried, after which `auto` may be out of date.
+pub fn measure_once(auto: &Target, backend: Option<Backend>) -> bool {
+    let Some(cards) = Cache::machine().cards_to_measure(auto, backend) else { return false };
     tracing::info!("measuring this machine for a few seconds; if it is busy now, run `powerinfer doctor` later");
     let measured = measure(&cards).map_err(|why| anyhow!(why));
     if let Err(error) = measured.and_then(|measurement| keep(&measurement.to_toml())) {
         tracing::warn!("speeds are estimated, since they could not be measured: {error:#}; try `powerinfer doctor`");
     }
+    true
 }
 
 /// The disk is that of the cache, where artifacts go.

@@ -164,10 +164,10 @@ fn compiled(model: &str, named: Option<&Path>, parent: Option<Record>, wish: &Wi
     let earlier = named.map(Artifact::open).transpose()?;
     let own_target = earlier.as_ref().filter(|_| !flags.choose_target()).map(Target::of).transpose()?;
     let is_auto = own_target.is_none() && flags.is_auto();
-    if is_auto {
-        doctor::measure_once(flags.backend);
+    let mut target = own_target.map_or_else(|| flags.target(), Ok)?;
+    if is_auto && doctor::measure_once(&target, flags.backend) {
+        target = flags.target()?;
     }
-    let target = own_target.map_or_else(|| flags.target(), Ok)?;
     let path = match named {
         Some(path) => path.to_owned(),
         None => flags.resolve(model, &target, context, parallel, Some(&cache.make_folder()?))?,

@@ -70,22 +70,21 @@ impl Machine {
         target
     }
 
-    /// The cards that `auto` would take, if there are any and they have yet to be measured.
-    pub fn cards_to_measure(&self, backend: Option<Backend>) -> Option<Vec<engine::Card>> {
-        let cuda = engine::cards().into_iter().flatten().filter(Card::is_supported);
-        let cards = match (backend, Vec::from_iter(cuda)) {
-            (Some(Backend::Vulkan), _) => Backend::vulkan_gpus().ok()?,
-            (None, cuda) if cuda.is_empty() && Backend::may_fall_back() => Backend::vulkan_gpus().ok()?,
-            (_, cuda) => cuda,
-        };
-        self.lacks_measurement(&cards, backend.is_none() && Backend::may_fall_back()).then_some(cards)
+    /// The cards of the target that `auto` gave, if they have yet to be measured. Asking a driver for them takes a while.
+    pub fn cards_to_measure(&self, auto: &Target, backend: Option<Backend>) -> Option<Vec<engine::Card>> {
+        if !self.lacks_measurement(&auto.cards, backend.is_none() && Backend::may_fall_back()) {
+            return None;
+        }
+        match auto.cards[0].dialect {
+            Some(_) => Backend::vulkan_gpus().ok(),
+            None => Some(engine::cards().ok()?.into_iter().filter(Card::is_supported).collect()),
+        }
     }
 
     /// Only the machine's usual cards replace others, or commands that choose between two would measure and compile at every
     /// start. A file that is damaged, or that a person has changed, stays.
-    fn lacks_measurement(&self, cards: &[engine::Card], are_usual: bool) -> bool {
-        let found = Vec::from_iter(cards.iter().map(|card| self.card(card)));
-        let differs = |kept: file::Description| kept.cards.is_empty() || are_usual && !are_alike(&kept.cards, &found);
+    fn lacks_measurement(&self, cards: &[Card], are_usual: bool) -> bool {
+        let differs = |kept: file::Description| kept.cards.is_empty() || are_usual && !are_alike(&kept.cards, cards);
         let is_outdated = |path: &Path| file::is_measurement(path) && file::read(path).is_ok_and(differs);
         !cards.is_empty() && self.measurement.as_deref().filter(|path| path.exists()).is_none_or(is_outdated)
     }
@@ -248,10 +247,13 @@ mod tests {
 
     #[test]
     fn a_new_card_is_measured_unless_it_is_only_chosen_for_now() {
-        let (folder, cards, others) = (tempfile::TempDir::new().unwrap(), [found("Card", 28)], [found("Another", 28)]);
+        let folder = tempfile::TempDir::new().unwrap();
+        let [cards, others] = ["Card", "Another"].map(|name| [Machine::default().card(&found(name, 28))]);
         let path = folder.path().join("machine.toml");
         let machine = Machine { measurement: Some(path.clone()), headroom_bytes: None };
-        let text = |cards| Measurement { cores: 2, target: machine.rated(2, cards) }.to_toml();
+        let text = |cards: &[Card]| {
+            Measurement { cores: 2, target: Target { cards: cards.to_vec(), ..machine.rated(2, &[]) } }.to_toml()
+        };
         assert!(machine.lacks_measurement(&cards, false) && !machine.lacks_measurement(&[], true));
         std::fs::write(&path, text(&[])).unwrap();
         assert!(machine.lacks_measurement(&cards, false));

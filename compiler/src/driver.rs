@@ -163,7 +163,7 @@ fn fit(staged: &Staged<'_>, placer: &Placer<'_>, drafts: bool) -> Option<(Plan, 
             plan.overheads[gpu] = needed.saturating_sub(plan.placed_bytes[gpu]).max(*overhead);
             if needed > budget_bytes {
                 // It grows each time, so the loop ends.
-                *overhead = needed.saturating_sub(plan.placed_bytes[gpu]).max(*overhead + (1 << 20));
+                *overhead = plan.overheads[gpu].max(*overhead + (1 << 20));
                 fits = false;
             }
         }

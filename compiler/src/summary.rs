@@ -97,7 +97,8 @@ fn of_generating(
         let other = with(Keeping { context, ..plan.keeping }).filter(|other| !other.spills())?;
         Some((context, predicted_decode_tps * (same.as_ref()?.decode_seconds() / other.decode_seconds()).min(1.0)))
     });
-    let q8 = with(Keeping { kv: CacheType::Q8, ..plan.keeping }).filter(|_| plan.keeping.kv == CacheType::F16);
+    let q8 =
+        (plan.keeping.kv == CacheType::F16).then_some(Keeping { kv: CacheType::Q8, ..plan.keeping }).and_then(with);
     let with_q8 = |speed: fn(&Plan, usize) -> f64| {
         Some(speed(plan, context) * speed(q8.as_ref()?, context) / speed(same.as_ref()?, context))
     };

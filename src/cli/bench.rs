@@ -15,7 +15,7 @@ use rand::seq::{IndexedMutRandom, IndexedRandom};
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
 
-use super::{compile, load, positive, print, report, sampling, start, up};
+use super::{compile, load, positive, print, report, sampling, tokens, up};
 use crate::text_file;
 
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub struct Args {
     /// An artifact, or a model to compile as `up` does
     model: String,
     /// Tokens to prefill in each sequence
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = start::tokens)]
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = tokens)]
     prompt: usize,
     /// Tokens to decode after them
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = positive)]
